@@ -1,54 +1,124 @@
-"""Other tools' int8 files, set up as their own documentation advises for a CPU without VNNI."""
+"""Run another quantizer, set up as its own documentation advises for a CPU without VNNI.
+
+    python peers.py RECIPE MODEL DATA OUT
+
+This imports nothing of onnxmpq's, so it can run in the peer's own environment.
+"""
 
 import os
+import sys
+import time
 from pathlib import Path
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}  # the second turns NNCF's telemetry off
 
 import numpy as np
 import onnx
-from zoo import Entry
 
 SAMPLES = 128
+SENSITIVITY_SAMPLES = 16
+
+Feeds = list[dict[str, np.ndarray]]
 
 
-def feeds(entry: Entry) -> list[dict[str, np.ndarray]]:
-    data = dict(np.load(entry.data))
-    return [{name: values[row : row + 1] for name, values in data.items()} for row in range(SAMPLES)]
+def read_feeds(data: Path) -> Feeds:
+    if data.is_dir():
+        return [dict(np.load(file)) for file in sorted(data.glob("*.npz"))[:SAMPLES]]
+    arrays = dict(np.load(data))
+    return [{name: values[row : row + 1].copy() for name, values in arrays.items()} for row in range(SAMPLES)]
 
 
-def is_text(entry: Entry) -> bool:
-    return any(values.dtype.kind == "i" for values in entry.example().values())
+def is_text(feeds: Feeds) -> bool:
+    return any(values.dtype.kind == "i" for values in feeds[0].values())
 
 
-def onnxruntime_int8(entry: Entry) -> Path:
-    """Dynamic for text models, and static Q/DQ with min/max ranges for the others."""
+def onnxruntime_int8(model: Path, feeds: Feeds, out: Path, static: bool) -> None:
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        def __init__(self) -> None:
-            self.left = feeds(entry)
-
         def get_next(self) -> dict[str, np.ndarray] | None:
-            return self.left.pop() if self.left else None
+            return feeds.pop() if feeds else None
 
-    if not (out := entry.work / "onnxruntime.onnx").exists():
-        quantization.quant_pre_process(entry.model, prepared := out.with_suffix(".prepared"), skip_symbolic_shape=True)
-        weights = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
-        if is_text(entry):
-            quantization.quantize_dynamic(prepared, out, **weights)
-        else:
-            quantization.quantize_static(
-                prepared, out, Reader(), activation_type=quantization.QuantType.QUInt8, **weights
-            )
-        prepared.unlink()
-    return out
+    quantization.quant_pre_process(model, prepared := out.with_suffix(".prepared"), skip_symbolic_shape=True)
+    weights = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    if static:
+        quantization.quantize_static(prepared, out, Reader(), activation_type=quantization.QuantType.QUInt8, **weights)
+    else:
+        quantization.quantize_dynamic(prepared, out, **weights)
+    prepared.unlink()
 
 
-def nncf_int8(entry: Entry) -> Path:
-    if not (out := entry.work / "nncf.onnx").exists():
-        os.environ["NNCF_CI"] = "1"  # turns its telemetry off
-        import nncf
+def onnxruntime_int4(model: Path, feeds: Feeds, out: Path) -> None:
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
-        kind = nncf.ModelType.TRANSFORMER if is_text(entry) else None
-        data, preset = nncf.Dataset(feeds(entry)), nncf.QuantizationPreset.MIXED
-        onnx.save(nncf.quantize(onnx.load(entry.model), data, preset=preset, subset_size=SAMPLES, model_type=kind), out)
-    return out
+    settings = nbits.DefaultWeightOnlyQuantConfig(
+        block_size=32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantizer = nbits.MatMulNBitsQuantizer(onnx.load(model), algo_config=settings)
+    quantizer.process()
+    onnx.save(quantizer.model.model, out)
+
+
+def nncf_int8(model: Path, feeds: Feeds, out: Path) -> None:
+    import nncf
+
+    kind = nncf.ModelType.TRANSFORMER if is_text(feeds) else None
+    settings = {"preset": nncf.QuantizationPreset.MIXED, "subset_size": len(feeds), "model_type": kind}
+    onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(feeds), **settings), out)
+
+
+def nncf_int4(model: Path, feeds: Feeds, out: Path) -> None:
+    import nncf
+
+    source = onnx.version_converter.convert_version(onnx.load(model), 21)
+    source.ir_version = max(source.ir_version, 10)
+    settings = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 64, "all_layers": True}
+    onnx.save(nncf.compress_weights(source, **settings), out)
+
+
+def _aimet_simulation(model: Path, feeds: Feeds) -> object:
+    import aimet_onnx
+    import onnxsim
+
+    simplified = onnxsim.simplify(onnx.load(model))[0]
+    return aimet_onnx.QuantizationSimModel(simplified, param_type="int4", activation_type="int8", dummy_input=feeds[0])
+
+
+def aimet_w4(model: Path, feeds: Feeds, out: Path) -> None:
+    """Sequential MSE on a quarter of the samples, in batches of 8."""
+    import aimet_onnx
+
+    batches = [{x: np.concatenate([f[x] for f in feeds[i : i + 8]]) for x in feeds[0]} for i in range(0, SAMPLES, 8)]
+    simulation = _aimet_simulation(model, feeds)
+    aimet_onnx.apply_seq_mse(simulation, batches[: len(batches) // 4])
+    simulation.compute_encodings(batches)
+    onnx.save(simulation.to_onnx_qdq(export_int32_bias=True, prequantize_constants=True), out)
+
+
+def aimet_sensitivity(model: Path, feeds: Feeds, out: Path) -> None:
+    """Writes the seconds that the analysis alone takes, for each layer in its one format."""
+    import aimet_onnx
+    import onnxruntime
+    from aimet_onnx.utils import make_psnr_eval_fn
+
+    simulation, feeds = _aimet_simulation(model, feeds), feeds[:SENSITIVITY_SAMPLES]
+    simulation.compute_encodings(feeds)
+    start = time.perf_counter()
+    score = make_psnr_eval_fn(onnxruntime.InferenceSession(model), feeds, output_indices=0)
+    layers = aimet_onnx.analyze_per_layer_sensitivity(simulation, score)
+    out.write_text(str((time.perf_counter() - start) / len(layers)))
+
+
+RECIPES = {
+    "ort-static": lambda *given: onnxruntime_int8(*given, static=True),
+    "ort-dynamic": lambda *given: onnxruntime_int8(*given, static=False),
+    "ort-int4": onnxruntime_int4,
+    "nncf-int8": nncf_int8,
+    "nncf-int4": nncf_int4,
+    "aimet-w4": aimet_w4,
+    "aimet-sensitivity": aimet_sensitivity,
+}
+
+if __name__ == "__main__":
+    recipe, model, data, out = sys.argv[1], *map(Path, sys.argv[2:])
+    RECIPES[recipe](model, read_feeds(data), out)

@@ -9,9 +9,52 @@ from onnxmpq.errors import InputError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from onnxmpq.api import Result, demo, diagnose, inspect, profile, quantize, quantize_many, sweep
+    from onnxmpq.api import (
+        Document,
+        Options,
+        Release,
+        Report,
+        Result,
+        UserMetric,
+        audit,
+        compare,
+        demo,
+        diagnose,
+        get_release,
+        inspect,
+        list_releases,
+        list_targets,
+        profile,
+        quantize,
+        quantize_many,
+        show_release,
+        show_target,
+        sweep,
+    )
 
-__all__ = ["InputError", "Result", "demo", "diagnose", "inspect", "profile", "quantize", "quantize_many", "sweep"]
+__all__ = [
+    "Document",
+    "InputError",
+    "Options",
+    "Release",
+    "Report",
+    "Result",
+    "UserMetric",
+    "audit",
+    "compare",
+    "demo",
+    "diagnose",
+    "get_release",
+    "inspect",
+    "list_releases",
+    "list_targets",
+    "profile",
+    "quantize",
+    "quantize_many",
+    "show_release",
+    "show_target",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,12 @@ class InputError(ValueError):
         faults = [f"{'.'.join(map(str, fault['loc'])) or 'file'}: {fault['msg']}" for fault in error.errors()[:5]]
         return cls(f"{path} needs correcting. {'; '.join(faults)}.")
 
+    @classmethod
+    def missing_extra(cls, purpose: str, extra: str) -> Self:
+        return cls(
+            f'{purpose} needs the {extra} extra. Install it with `pip install ".[{extra}]"` in the onnxmpq folder.'
+        )
+
 
 def first_line(error: BaseException) -> str:
     """What a library had to say, short enough to quote in a message."""

@@ -14,6 +14,8 @@ DEFAULT_KL = 0.02
 DEFAULT_DISCRETE_MISMATCH = 0.08
 INFERRED_NOISE_WEIGHT = 0.1
 COLLAPSED_AGREEMENT, COLLAPSED_SQNR_DB = 50.0, 6.0
+ERROR, DROP, MISMATCH = "error", "drop in", "share of integer outputs changed"  # names of checks
+SLOWER = "latency in ms, beside the float model's,"
 
 # By quantity: the option that limits it, an example, and its units.
 _RESOURCES: dict[str, tuple[str, str, dict[str, float]]] = {
@@ -30,8 +32,9 @@ class Budget:
     relative: bool  # a share of the float model's, and not an absolute figure
 
     @classmethod
-    def parse(cls, text: str | int, quantity: str) -> Self:
+    def parse(cls, text: str | int, quantity: str, called: str = "") -> Self:
         option, example, units = _RESOURCES[quantity]
+        option = called or option
         if isinstance(text, int) and quantity == "bytes":
             text = f"{text}B"
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S+)\s*", str(text).lower())
@@ -52,11 +55,26 @@ class Check:
     name: str
     value: float
     limit: float
+    upper: float | None = None  # the end of the value's confidence interval
 
     @property
     def excess(self) -> float:
         """At most 1 if the check holds."""
         return self.value / self.limit if self.limit else (math.inf if self.value > 0 else 0.0)
+
+    @property
+    def is_resource(self) -> bool:
+        return self.name in _RESOURCES or self.name == SLOWER
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.excess <= 1 and (self.upper is None or self.upper <= self.limit)
+
+    def samples_to_confirm(self, samples: int) -> int | None:
+        """An estimate, for a check that holds on so many samples: the interval narrows with their square root."""
+        if self.upper is None or self.is_confirmed or self.value >= self.limit or self.upper == math.inf:
+            return None
+        return math.ceil(samples * ((self.upper - self.value) / (self.limit - self.value)) ** 2)
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,7 @@ class Goals:
     max_error: float | None = None
     minimize: str = "latency_ms"
     rewards_size: bool = False  # the search has a use for small files of its own, as QuIDE's has
+    by_own_metric: bool = False  # `max_drop` is in the units of the user's metric
 
     def __post_init__(self) -> None:
         for option, value in ("--max-drop", self.max_drop), ("--max-error", self.max_error):
@@ -79,6 +98,11 @@ class Goals:
     @property
     def size_matters(self) -> bool:
         return "bytes" in self.budgets or self.minimize == "bytes" or self.rewards_size
+
+    @property
+    def traded(self) -> str:
+        """What error is traded for, of size and latency."""
+        return "bytes" if self.size_matters else "latency_ms"
 
     @property
     def needs_energy(self) -> bool:
@@ -95,7 +119,7 @@ class Goals:
         return 0.0 if task_given else INFERRED_NOISE_WEIGHT
 
     def check_applies_to(self, metric: Metric) -> None:
-        if self.max_drop is not None and not (metric.has_scores or metric.discrete):
+        if self.max_drop is not None and not (metric.has_scores or metric.discrete or self.by_own_metric):
             raise InputError(
                 f"--max-drop needs class scores, but the task is {metric.task}. Use --max-error or --task classify."
             )
@@ -109,17 +133,24 @@ class Goals:
 
     def checks(self, metric: Metric, quality: Quality) -> list[Check]:
         """The user's quality goals or, without any, the default goal."""
+        error, checks = (quality.error, quality.error_interval[1]), []
+        if self.max_error is not None:
+            checks.append(Check(ERROR, error[0], self.max_error, error[1]))
+        if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
+            checks.append(Check(ERROR, quality.guide, _default_error(metric)))
+        elif self.max_drop is not None:
+            name = f"{DROP} {quality.own.name if quality.own else 'points'}"
+            checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1]))
         if self.has_quality_goal:
-            asked = ("error", quality.error, self.max_error), ("drop in points", quality.drop, self.max_drop)
-            checks = [Check(name, value, limit) for name, value, limit in asked if limit is not None]
             return checks + self.collapse_checks(quality)
-        checks = [Check("noise/signal", quality.noise_ratio, _noise_ratio(DEFAULT_SQNR_DB))] if metric.outputs else []
+        if metric.outputs:
+            limit = _noise_ratio(DEFAULT_SQNR_DB)
+            checks.append(Check("noise/signal", quality.noise_ratio, limit, quality.noise_interval[1]))
         if metric.has_scores:
-            checks.append(Check("KL", quality.error, DEFAULT_KL))
+            checks.append(Check("KL", error[0], DEFAULT_KL, error[1]))
         if metric.discrete:
-            checks.append(
-                Check("share of integer outputs changed", quality.discrete_mismatch, DEFAULT_DISCRETE_MISMATCH)
-            )
+            upper = quality.mismatch_interval[1] / 100
+            checks.append(Check(MISMATCH, quality.discrete_mismatch, DEFAULT_DISCRETE_MISMATCH, upper))
         return checks
 
     def collapse_checks(self, quality: Quality) -> list[Check]:
@@ -130,18 +161,20 @@ class Goals:
         if quality.agreement is not None:
             checks.append(Check("top-1 disagreement in points", 100 - quality.agreement, 100 - COLLAPSED_AGREEMENT))
         if quality.discrete_mismatch:
-            checks.append(
-                Check("share of integer outputs changed", quality.discrete_mismatch, COLLAPSED_AGREEMENT / 100)
-            )
+            checks.append(Check(MISMATCH, quality.discrete_mismatch, COLLAPSED_AGREEMENT / 100))
         return checks
 
     def first_guess(self, metric: Metric) -> float:
         """The summed price at which to start looking for the quality goal."""
         if self.max_error is not None:
             return self.max_error
-        if self.max_drop is not None:
+        if self.max_drop is not None and not self.by_own_metric:
             return DEFAULT_KL * self.max_drop
-        return DEFAULT_KL if metric.has_scores else _noise_ratio(DEFAULT_SQNR_DB) / (2 if metric.task == "embed" else 1)
+        return _default_error(metric)
+
+
+def _default_error(metric: Metric) -> float:
+    return DEFAULT_KL if metric.has_scores else _noise_ratio(DEFAULT_SQNR_DB) / (2 if metric.task == "embed" else 1)
 
 
 def worst(checks: list[Check]) -> float:

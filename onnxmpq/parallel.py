@@ -1,32 +1,35 @@
-"""The one place where work spreads over cores.
+"""The one place where work spreads: over cores with `pmap`, and over machines with `spread`.
 
-Threads are enough: numpy and onnxruntime release the interpreter lock. Many single-threaded jobs scale better
-than one job on many threads, and their results do not depend on the number of cores.
+Threads are enough for the cores: numpy and onnxruntime release the interpreter lock. Many single-threaded jobs scale
+better than one job on many threads, and their results do not depend on the number of cores.
 """
 
-import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from onnxmpq.machine import cores, memory_bytes
 from onnxmpq.progress import track
 
 T = TypeVar("T")
 R = TypeVar("R")
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
-MAX_WORKERS = 16  # each worker holds one sample's activations
+SHARD = 32  # samples per job of `spread`
+WORKER_BYTES = 500_000_000  # about what one thread needs, for a sample's activations or a layer's rounding
 
+machines: ContextVar[Mapper] = ContextVar("machines", default=map)
 _thread_pools = cache(ThreadpoolController)
 
 
 def workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_WORKERS)
+    return int(max(min(cores(), memory_bytes() / WORKER_BYTES), 1))
 
 
 @contextmanager
@@ -39,6 +42,19 @@ def one_blas_thread() -> Iterator[None]:
 def pmap(function: Callable[[T], R], items: Collection[T], label: str = "") -> Iterator[R]:
     """`map` on every core, in order, running only a few items ahead of the reader."""
     return iter(track(_results(function, items), label, len(items)))
+
+
+def spread(function: Callable[[T], R], jobs: Collection[T], label: str) -> Iterator[R]:
+    """`map` for large jobs that use `pmap` themselves: one after another here, or side by side on a cluster.
+
+    The function, the jobs and the results must pickle, and a job must change nothing, for it may run twice.
+    """
+    return iter(track(machines.get()(function, jobs), label, len(jobs)))
+
+
+def shards(items: Sequence[T]) -> list[Sequence[T]]:
+    """Jobs of a fixed size, so that sums are added in the same order on any number of machines."""
+    return [items[start : start + SHARD] for start in range(0, len(items), SHARD)]
 
 
 def _results(function: Callable[[T], R], items: Collection[T]) -> Iterator[R]:

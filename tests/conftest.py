@@ -1,6 +1,7 @@
 import pytest
 from graphs import inputs_for
 
+from onnxmpq.data.dataset import Dataset
 from onnxmpq.pipeline.subject import open_model, prepare
 from onnxmpq.runtime import timing
 
@@ -11,9 +12,15 @@ def brief_timing(monkeypatch):
     monkeypatch.setattr(timing, "MAX_ROUNDS", timing.MIN_ROUNDS)
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ONNXMPQ_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
 @pytest.fixture
 def subject_of(tmp_path):
     def make(model, count=96, **options):
-        return prepare(open_model(model, tmp_path), inputs_for(model, count), tmp_path, **options)
+        return prepare(open_model(model, tmp_path), Dataset(inputs_for(model, count)), **options)
 
     return make

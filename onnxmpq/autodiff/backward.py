@@ -29,8 +29,14 @@ class Backward:
     sized: bool  # it serves only inputs of the traced sizes
 
 
-def backward(model: Model, seen: Mapping[str, Seen], outputs: Collection[str], wanted: Collection[str]) -> Backward:
-    """The gradients of `wanted`. A tensor with any path to `outputs` through an operator with no rule gets none."""
+def backward(
+    model: Model, seen: Mapping[str, Seen], outputs: Collection[str], wanted: Collection[str], training: bool = False
+) -> Backward:
+    """The gradients of `wanted`. A tensor with any path to `outputs` through an operator with no rule gets none.
+
+    In `training`, the gradient passes straight through Round.
+    """
+    rules = RULES | {"Round": RULES["Identity"]} if training else RULES
 
     def is_float32(name: str) -> bool:
         return name in seen and seen[name].dtype == np.float32
@@ -54,13 +60,13 @@ def backward(model: Model, seen: Mapping[str, Seen], outputs: Collection[str], w
         if inputs and any(grads) and not obstacle:
             graph.scope, tape = node.name, Tape(graph, seen, node, grads)
             try:
-                if op(node) not in RULES:
+                if op(node) not in rules:
                     raise Declined("the operator has no gradient rule")
                 if not all(map(is_float32, inputs)):
                     raise Declined("it does not compute in float32")
                 for index, name in enumerate(node.input):
                     if name in inputs:
-                        terms[name].append(RULES[op(node)](tape, index))
+                        terms[name].append(rules[op(node)](tape, index))
             except Declined as why:
                 obstacle = f"{op(node)} {node.name!r}: {why}"
             sized |= tape.sized

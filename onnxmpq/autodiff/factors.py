@@ -4,6 +4,10 @@ Every layer is a matrix product over positions: y[row, position] = Σ W[row, col
 convolution's columns are the values under its window. So the weight gradient is g·xᵀ.
 """
 
+import math
+from collections.abc import Sequence
+from functools import cache
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -26,13 +30,52 @@ def weight_gradient(layer: Layer, x: Array, g: Array) -> Array:
     """The gradient of `layer.matrix`, whole."""
     if layer.op == "ConvTranspose":  # a Conv with input and output exchanged
         return np.moveaxis(np.matmul(*_windowed(layer, g, x)).reshape(layer.array.shape), 1, 0).reshape(layer.rows, -1)
+    if layer.kind == "depthwise":
+        return _depthwise_gradient(layer, x, g)
     return np.matmul(*factors(layer, x, g)).reshape(layer.rows, -1)
 
 
-def input_rows(layer: Layer, x: Array, output_shape: tuple[int, ...], positions: Array) -> Array:
+def _depthwise_gradient(layer: Layer, x: Array, g: Array) -> Array:
+    """Patches would copy x once per tap. With g padded to the width of x, each tap is one long dot product."""
+    window, (batch, channels, *out) = Window.of(layer.node, layer.array.shape[2:], x.shape[2:], g.shape[2:]), g.shape
+    sizes = [n + (span - 1) // stride for n, span, stride in zip(out, window.spans, window.strides, strict=True)]
+    wide = _padded(x, window.before, np.multiply(sizes, window.strides).tolist())
+    length = int(np.ravel_multi_index([n - 1 for n in out], sizes)) + 1
+    flat = _padded(g, [0] * len(out), sizes).reshape(batch, channels, -1)[..., :length]
+
+    @cache
+    def phase(*starts: int) -> Array:
+        return wide[:, :, *map(slice, starts, wide.shape[2:], window.strides)].reshape(batch, channels, -1)
+
+    taps = []
+    for tap in np.ndindex(*window.kernel):
+        shifts, starts = np.divmod(np.multiply(tap, window.dilations), window.strides)
+        start = np.ravel_multi_index(shifts, sizes)
+        taps.append(np.vecdot(flat, phase(*starts.tolist())[..., start : start + length]).sum(axis=0))
+    return np.stack(taps, axis=1)
+
+
+def _padded(x: Array, before: Sequence[int], sizes: Sequence[int]) -> Array:
+    """x in zeros of these spatial sizes; what does not fit is cut off."""
+    kept = [min(n, size - start) for n, start, size in zip(x.shape[2:], before, sizes, strict=True)]
+    result = np.zeros((*x.shape[:2], *sizes), x.dtype)
+    result[:, :, *map(slice, before, np.add(before, kept))] = x[:, :, *map(slice, kept)]
+    return result
+
+
+def count_positions(layer: Layer, x: Array) -> int:
+    return x.size // layer.columns if layer.kind == "dense" else math.prod(_output_shape(layer, x)) // layer.rows
+
+
+def _output_shape(layer: Layer, x: Array) -> tuple[int, ...]:
+    return len(x), layer.rows, *Window.output_sizes(layer.node, layer.array.shape[2:], x.shape[2:])
+
+
+def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
     """x at some of the output's positions, as [groups, positions, columns]."""
     if layer.kind == "dense":
         return x.reshape(1, -1, x.shape[-1])[:, positions]
+    output_shape = _output_shape(layer, x)
     batch, *place = np.unravel_index(positions, (output_shape[0], *output_shape[2:]))
     return (
         np.moveaxis(_windows(layer, x, output_shape), 1, x.ndim - 1)[batch, *place]

@@ -1,11 +1,11 @@
 """Gradient rules for matrix products, convolutions and pools."""
 
+import math
 import re
 
 import numpy as np
 
 from onnxmpq.autodiff.tape import Declined, Rule, Tape
-from onnxmpq.formats import Array
 from onnxmpq.graph.builder import Operand, ints
 from onnxmpq.graph.model import rewired
 from onnxmpq.graph.window import Window
@@ -48,21 +48,26 @@ def _einsum(t: Tape, index: int) -> str:
     return t.op("Einsum", t.g, t.inputs[1 - index], equation=f"{match[3]},{other}->{own}")
 
 
-def _spread(t: Tape, g: str, weight: Array, groups: int) -> str:
+def _spread(t: Tape, g: str, weight: str, shape: tuple[int, ...], groups: int) -> str:
     """The transpose of convolving with `weight`, as a Conv with the flipped kernel wherever that is the faster."""
     if t.attributes.get("auto_pad", "NOTSET").startswith("SAME") and max(t.attributes.get("strides", [1])) > 1:
         t.depends_on_sizes()
-    window = Window.of(t.node, weight.shape[2:], t.shape(t.x)[2:], t.shape(t.y)[2:])
+    window = Window.of(t.node, shape[2:], t.shape(t.x)[2:], t.shape(t.y)[2:])
     n, strides = len(window.kernel), list(window.strides)
-    if max(strides) > 1 and weight.shape[1] > 1:
+    if max(strides) > 1 and shape[1] > 1:
         full = t.op("ConvTranspose", g, weight, group=groups, strides=strides, dilations=window.dilations)
     else:
         if max(strides) > 1:  # put zeros between the values
             g = t.op("Unsqueeze", g, ints(*range(3, 2 * n + 2, 2)))
             g = t.op("Pad", g, ints(*[0] * (2 * n + 4), *(x for s in strides for x in (0, s - 1))))
             g = t.op("Reshape", g, t.mul(t.op("Shape", t.y), ints(1, 1, *strides)))
-        swapped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-        flipped = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, 2 + n)))
+        swapped = t.op(
+            "Transpose", t.op("Reshape", weight, ints(groups, -1, shape[1], math.prod(shape[2:]))), perm=[0, 2, 1, 3]
+        )
+        reversed_ = (
+            t.op("Gather", swapped, np.arange(math.prod(shape[2:]))[::-1], axis=3) if max(shape[2:]) > 1 else swapped
+        )
+        flipped = t.op("Reshape", reversed_, ints(groups * shape[1], -1, *shape[2:]))
         reach = [span - 1 for span in window.spans]
         pads = [r - p for r, p in zip(reach * 2, [*window.before, *window.after], strict=True)]
         if max(strides) == 1 and min(pads) >= 0:
@@ -76,13 +81,13 @@ def _spread(t: Tape, g: str, weight: Array, groups: int) -> str:
 def _conv(t: Tape, index: int) -> str:
     if index:
         raise Declined("its weight or bias is computed")
-    return _spread(t, t.g, t.constant(1), t.attributes.get("group", 1))
+    return _spread(t, t.g, t.inputs[1], t.shape(t.inputs[1]), t.attributes.get("group", 1))
 
 
 def _conv_transpose(t: Tape, index: int) -> str:
     if index:
         raise Declined("its weight or bias is computed")
-    window = Window.of(t.node, t.constant(1).shape[2:], t.shape(t.y)[2:], t.shape(t.x)[2:])
+    window = Window.of(t.node, t.shape(t.inputs[1])[2:], t.shape(t.y)[2:], t.shape(t.x)[2:])
     padded = t.op("Pad", t.g, ints(0, 0, *window.before, 0, 0, *window.after))
     groups = t.attributes.get("group", 1)
     return t.op("Conv", padded, t.inputs[1], group=groups, strides=window.strides, dilations=window.dilations)
@@ -99,7 +104,13 @@ def _average_pool(t: Tape, index: int) -> str:
     after = np.maximum(window.after, t.attributes.get("pads", [0] * 2 * n)[n:]).clip(0).tolist()
     pads = [*window.before, *after]
     count = t.op("Conv", ones, box, group=channels, strides=window.strides, dilations=window.dilations, pads=pads)
-    return _spread(t, t.div(t.mul(t.g, t.op("AveragePool", ones, **t.attributes)), count), box, channels)
+    return _spread(
+        t,
+        t.div(t.mul(t.g, t.op("AveragePool", ones, **t.attributes)), count),
+        t.graph.constant(box),
+        box.shape,
+        channels,
+    )
 
 
 def _max_pool(t: Tape, index: int) -> str:

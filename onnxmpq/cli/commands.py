@@ -1,6 +1,5 @@
 """The commands. Each imports the numerical libraries only when it runs, so that `--help` answers at once."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import onnxmpq
-from onnxmpq.cli import options
-from onnxmpq.cli.terminal import MISSED, Commands
+from onnxmpq.cli import options, releases
+from onnxmpq.cli.terminal import MISSED, Commands, show
 
 if TYPE_CHECKING:
     from onnxmpq.api import Result
@@ -20,7 +19,16 @@ if TYPE_CHECKING:
 def main() -> None:
     """Quantize an ONNX model to a budget, and verify the file that ships.
 
+    \b
+    onnxmpq demo
+    onnxmpq quantize model.onnx --data inputs.npz --max-size 15%
+    onnxmpq quantize model.onnx --data photos --preprocess imagenet --max-drop 1
+
     Exit status: 0 if every budget and goal is met, 2 for bad input, 3 for a miss.
+
+    \b
+    Shell completion, with bash, zsh or fish:
+    eval "$(_ONNXMPQ_COMPLETE=bash_source onnxmpq)"
     """
 
 
@@ -41,6 +49,7 @@ def demo(out: Path) -> None:
     multiple=True,
     default=["cpu"],
     metavar="NAME|FILE",
+    shell_complete=options.complete_target,
     help="The device to ship to; repeatable. Default: cpu.",
 )
 @click.option("--max-size", metavar="6MB|15%", help="Budget for the written files.")
@@ -59,6 +68,7 @@ def demo(out: Path) -> None:
 @options.labels
 @options.task
 @options.effort
+@click.option("--time-budget", metavar="30m", help="Take only the steps of recovery that fit in this time.")
 @options.bits
 @click.option(
     "--keep-float", multiple=True, metavar="GLOB", help="Leave the layers with matching names in float; repeatable."
@@ -85,6 +95,11 @@ def demo(out: Path) -> None:
 @options.threads
 @options.seed
 @options.samples
+@click.option("--registry", metavar="URI", help="Release the result: to a folder, or an MLflow server's address.")
+@click.option("--name", help="The release's name. Default: the model file's.")
+@options.cluster
+@options.cache
+@options.config
 def quantize(**given: Any) -> None:
     """Measure, search, recover, rewrite and verify.
 
@@ -92,8 +107,10 @@ def quantize(**given: Any) -> None:
     onnxmpq quantize model.onnx --data inputs.npz
     onnxmpq quantize model.onnx --data inputs.npz --max-size 12% --minimize error
     onnxmpq quantize model.onnx --data inputs.npz --target cpu --target jetson-orin --max-latency 70%
+    onnxmpq quantize model.onnx --data texts.txt --tokenizer tokenizer.json --max-error 0.05 --minimize size
+    onnxmpq quantize model.onnx --data photos --preprocess imagenet --max-size 10% --effort max --time-budget 30m
     """
-    _show(onnxmpq.quantize_many(**given))
+    _show(onnxmpq.quantize_many(**options.with_cache(given)))
 
 
 @main.command()
@@ -102,13 +119,15 @@ def quantize(**given: Any) -> None:
 @options.shape
 @options.provider
 @options.threads
-@click.option("--json", "as_json", is_flag=True, help="Print every format's latency, energy and bytes as JSON.")
+@options.as_json
+@options.config
 def inspect(as_json: bool, **given: Any) -> None:
-    """List the layers and their costs on a target. Needs no data."""
-    from onnxmpq.report import text
+    """List the layers and their costs on a target. Needs no data.
 
-    found = onnxmpq.inspect(**given)
-    click.echo(json.dumps(found, indent=1) if as_json else text.inspection(found))
+    \b
+    onnxmpq inspect model.onnx --target jetson-orin --shape image=8x3x224x224
+    """
+    show(onnxmpq.inspect(**given), as_json)
 
 
 @main.command()
@@ -127,11 +146,15 @@ def inspect(as_json: bool, **given: Any) -> None:
 @options.bits
 @options.seed
 @options.samples
+@options.cluster
+@options.config
 def diagnose(**given: Any) -> None:
-    """Show what each layer tolerates."""
-    from onnxmpq.report import text
+    """Show what each layer tolerates, and what makes it hard.
 
-    click.echo(text.diagnosis(onnxmpq.diagnose(**given)))
+    \b
+    onnxmpq diagnose model.onnx --data inputs.npz --bits 4,8
+    """
+    show(onnxmpq.diagnose(**given))
 
 
 @main.command()
@@ -149,30 +172,62 @@ def diagnose(**given: Any) -> None:
 @options.threads
 @options.seed
 @options.samples
+@options.cluster
+@options.cache
+@options.config
 def sweep(**given: Any) -> None:
-    """Compare uniform widths with the mixed Pareto front."""
-    from onnxmpq.report import text
+    """Compare uniform widths with the mixed Pareto front.
 
-    click.echo(text.sweep(onnxmpq.sweep(**given)))
+    \b
+    onnxmpq sweep model.onnx --data inputs.npz --labels labels.npy
+    """
+    show(onnxmpq.sweep(**options.with_cache(given)))
+
+
+@main.command()
+@click.argument("model", metavar="FLOAT", type=options.PATH)
+@click.argument("other", type=options.PATH)
+@options.data
+@options.labels
+@options.task
+@options.seed
+@options.samples
+@options.as_json
+@options.config
+def compare(as_json: bool, **given: Any) -> None:
+    """Judge any quantized file against its source, and name the layers where its error enters.
+
+    \b
+    onnxmpq compare model.onnx model_int8.onnx --data inputs.npz
+    """
+    show(onnxmpq.compare(**given), as_json)
+
+
+main.add_command(releases.registry)
+main.add_command(releases.audit)
 
 
 @main.group()
 def targets() -> None:
-    """List, show and make targets."""
+    """List, show and make targets.
+
+    \b
+    onnxmpq targets show jetson-orin > mine.toml
+    onnxmpq targets profile a.onnx b.onnx --out board.toml
+    """
 
 
 @targets.command("list")
 def list_() -> None:
     """List the built-in targets."""
-    from onnxmpq.hardware.target import built_in_targets, load_target
     from onnxmpq.report import text
 
-    click.echo(text.targets(map(load_target, built_in_targets())))
+    click.echo(text.targets(onnxmpq.list_targets()))
 
 
-@targets.command()
-@click.argument("target", metavar="NAME|FILE")
-def show(target: str) -> None:
+@targets.command("show")
+@click.argument("target", metavar="NAME|FILE", shell_complete=options.complete_target)
+def show_(target: str) -> None:
     """Check a target and print its file, which is a start for one of your own."""
     from onnxmpq.hardware.target import load_target, target_file
 
@@ -193,13 +248,15 @@ def profile(**given: Any) -> None:
 
 
 def _show(results: Sequence["Result"]) -> None:
-    from onnxmpq.report import text
+    from onnxmpq.api.quantization import compared
+    from onnxmpq.report import verdict
 
     for result in results:
-        click.echo(f"{result}\n\nWrote {result.path}\n")
+        released = f"Released {result.release}\n" if result.release else ""
+        click.echo(f"{result}\n\nWrote {result.path}\nThe report is {result.path.with_name('report.html')}\n{released}")
     if len(results) > 1:
-        click.echo(text.comparison([result.report for result in results]))
+        show(compared(results))
     if missed := [result for result in results if not result.met]:
         for result in missed:
-            click.echo(f"Missed. {text.miss(result.report)} See {result.path.with_name('ticket.md')}.", err=True)
+            click.echo(f"Missed. {verdict.miss(result.report)} See {result.path.with_name('ticket.md')}.", err=True)
         raise SystemExit(MISSED)

@@ -1,7 +1,9 @@
 """Progress on standard error, and exit codes."""
 
+import json
+import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import click
@@ -9,7 +11,7 @@ import click
 from onnxmpq import progress
 from onnxmpq.errors import InputError
 
-MISSED = 3
+MISSED, INTERRUPTED, TERMINATED = 3, 130, 143
 
 
 class BadInput(click.ClickException):
@@ -21,10 +23,14 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         token = progress.display.set(_bar if sys.stderr.isatty() else None)
+        earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # so that temporary files go too
         try:
             return super().invoke(ctx)
         except InputError as error:
-            raise BadInput(str(error)) from error
+            raise BadInput(" ".join(str(error).splitlines())) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. The same command resumes from the stages that are finished.", err=True)
+            sys.exit(INTERRUPTED)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -36,6 +42,11 @@ class Commands(click.Group):
             raise BadInput("This machine ran out of memory. Use smaller inputs, or a machine with more.") from error
         finally:
             progress.display.reset(token)
+            signal.signal(signal.SIGTERM, earlier)
+
+
+def show(found: Mapping[str, Any], as_json: bool = False) -> None:
+    click.echo(json.dumps(found, indent=1) if as_json else str(found))
 
 
 def _bar(items: Iterable[Any], label: str, total: int) -> Iterator[Any]:

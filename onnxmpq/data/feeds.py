@@ -27,6 +27,11 @@ class Input:
             value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
         )
 
+    @property
+    def batch(self) -> int:
+        """The rows of one run."""
+        return (self.dims and self.dims[0]) or 1
+
     def accepts(self, shape: tuple[int, ...]) -> bool:
         if self.dims is None:
             return True

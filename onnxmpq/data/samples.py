@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Feed
+from onnxmpq.memory import shed, spilled
 
 MIN_SAMPLES = 4
+SMALL_ARRAY = 2000  # bytes
 MAX_TUNING, MAX_VALIDATION = 64, 256
 
 
@@ -23,6 +27,21 @@ class Sample:
     @property
     def feed(self) -> Feed:
         return self.read(self.index)
+
+    @classmethod
+    def holding(cls, feed: Feed, index: int = 0, labels: Array | None = None) -> Self:
+        """The values wait in a file."""
+        kept, size = {name: spilled(x, SMALL_ARRAY) for name, x in feed.items()}, sum(x.nbytes for x in feed.values())
+
+        def read(_: int) -> Feed:
+            shed(size)
+            return dict(kept)
+
+        return cls(index, read, labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels to another machine with its values."""
+        return Sample.holding, (self.feed, self.index, self.labels)
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,12 @@ class Split:
 
     def __iter__(self) -> Iterator[Sample]:
         return iter([*self.calibration, *self.validation])
+
+
+def remembered(read: Callable[[int], Feed], count: int) -> list[Sample]:
+    """Samples that are dear to read, so each is read once, and only if it is used."""
+    first = cache(lambda index: Sample.holding(read(index)))
+    return [Sample(index, lambda index: first(index).feed) for index in range(count)]
 
 
 def shuffled(samples: Sequence[Sample], seed: int) -> list[Sample]:

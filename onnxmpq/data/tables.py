@@ -17,17 +17,24 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The rows that hold anything, with their cells stripped."""
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or from a spreadsheet as CSV UTF-8.") from error
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows that hold anything, with their cells stripped."""
+    text = read_text(path)
     lines = text.splitlines()
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    # A tab-separated file of sentences has quotation marks of its own, unless a spreadsheet doubled them.
+    bare = delimiter == "\t" and any(cell[:1] == '"' != cell[-1:] for line in lines for cell in line.split("\t"))
+    quote = None if bare and '""' not in text else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, quotechar=quote)
     try:
         return [Row(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
     except csv.Error as error:

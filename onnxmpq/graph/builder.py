@@ -10,6 +10,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxmpq.formats import Array
 from onnxmpq.graph.model import Model, copied, is_small, onnx_type
+from onnxmpq.memory import spilled
 
 Operand = str | Array | np.generic
 
@@ -40,7 +41,7 @@ class Builder:
         if key in self._constants:
             return self._constants[key]
         name = self.fresh(hint)
-        self.weights[name] = array
+        self.weights[name] = spilled(array)
         if key:
             self._constants[key] = name
         return name

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from onnx import NodeProto
 
 from onnxmpq.formats import Array, LayerKind
 from onnxmpq.graph.model import Model, attributes, op, optional_input, subgraphs, walk
+from onnxmpq.memory import shed
 
 # A smaller constant under a Gather is a look-up table of anchors or offsets, not something learned.
 MIN_TABLE_ROW, MIN_TABLE_SIZE = 8, 512
@@ -64,6 +66,12 @@ class Layer:
         """The weights with one row per output channel."""
         return np.moveaxis(self.array, self.axis, 0).reshape(self.rows, -1)
 
+    @cached_property
+    def reach(self) -> float:
+        """The largest magnitude of a weight; NaN or infinite if one is."""
+        shed(self.array.nbytes)
+        return float(np.abs([self.array.min(), self.array.max()]).max())
+
     def laid_out(self, matrix: Array) -> Array:
         """The inverse of `matrix`."""
         return np.moveaxis(matrix.reshape(np.moveaxis(self.array, self.axis, 0).shape), 0, self.axis)
@@ -89,6 +97,7 @@ def find_layers(model: Model) -> list[Layer]:
         first = next((twin for twin in twins if np.array_equal(twin.matrix, matrix)), None)
         layers[name] = replace(layer, name=name, store=first.store if first else name)
         twins.append(layers[name])
+        shed(matrix.nbytes)
     return list(layers.values())
 
 

@@ -1,6 +1,8 @@
 """Read an ONNX file into a `Model`: functions inlined, constants as weights, every node named and in order."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from mmap import mmap
 from pathlib import Path
 
 import onnx
@@ -8,7 +10,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
+from onnxmpq import memory
 from onnxmpq.errors import InputError, first_line
+from onnxmpq.formats import Array
 from onnxmpq.graph.model import Model
 
 FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, every weight had to be an input too
@@ -47,8 +51,9 @@ def load(path: Path) -> Source:
     tensors = {name: v.const_value for name, v in source.graph.initializers.items() if v.const_value is not None}
     external = {_checked_file(tensor, path) for tensor in tensors.values() if isinstance(tensor, ir.ExternalTensor)}
     try:
-        weights = {name: tensor.numpy() for name, tensor in tensors.items()}
-    except ValueError as error:
+        maps = {file: memory.mapped(file) for file in external}
+        weights = {name: _array(tensor, maps) for name, tensor in tensors.items()}
+    except (ValueError, TypeError) as error:
         raise InputError(f"The weights of {path} cannot be read: {first_line(error)}. Copy them again.") from error
     for value in source.graph.initializers.values():
         value.const_value = ir.tensor([0])  # the arrays are in hand, so do not serialise them
@@ -94,6 +99,15 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, ir.Model]:
         raise InputError(f"{invalid}: {first_line(error)}. Export it again.") from error
     ir.external_data.set_base_dir(model.graph, path.parent)
     return shell, model
+
+
+def _array(tensor: ir.TensorProtocol, maps: Mapping[Path, mmap]) -> Array:
+    """Large weights stay on disk, in the user's file or in a temporary one."""
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        dtype, offset = tensor.dtype.numpy(), tensor.offset or 0
+        array = memory.view(maps[Path(tensor.path).resolve()], tensor.shape.numpy(), dtype, offset)
+        return memory.spilled(array.copy()) if offset % dtype.itemsize else array
+    return memory.spilled(tensor.numpy())
 
 
 def _checked_file(tensor: ir.ExternalTensor, model: Path) -> Path:

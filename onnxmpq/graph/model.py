@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -72,16 +72,15 @@ class Model:
         proto = copied(self.shell)
         proto.graph.node.extend(self.nodes)
         for name, array in self.weights.items():
-            if is_small(array):
-                proto.graph.initializer.append(numpy_helper.from_array(array, name))
-            else:
-                tensor = proto.graph.initializer.add(name=name, dims=array.shape, data_type=onnx_type(array.dtype))
-                tensor.data_location = onnx.TensorProto.EXTERNAL
-                tensor.external_data.add(key="location", value="in-memory")
+            small = is_small(array)
+            proto.graph.initializer.append(
+                numpy_helper.from_array(array, name) if small else external_tensor(name, array, location="in-memory")
+            )
         return proto
 
 
-class Seen(NamedTuple):
+@dataclass(frozen=True)
+class Seen:
     """A tensor, as one real run showed it."""
 
     shape: tuple[int, ...]
@@ -94,6 +93,16 @@ class Seen(NamedTuple):
 
 def is_small(array: Array) -> bool:
     return array.size <= SMALL_TENSOR or array.dtype.kind in "OSU"
+
+
+def external_tensor(name: str, array: Array, **place: object) -> onnx.TensorProto:
+    return onnx.TensorProto(
+        name=name,
+        dims=array.shape,
+        data_type=onnx_type(array.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()],
+    )
 
 
 def onnx_type(dtype: Any) -> int:

@@ -11,6 +11,7 @@ from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.model import SMALL_TENSOR, Model, attributes, op, optional_input, reads, rewired
 from onnxmpq.graph.opset import at_least
 from onnxmpq.graph.surgery import pruned
+from onnxmpq.memory import spilled
 
 PER_CHANNEL_OPSET = 13
 
@@ -39,7 +40,7 @@ def fold_constants(model: Model) -> Model:
             results = _evaluate(node, {name: weights[name] for name in inputs}, model.opset)
             room = max(sum(weights[name].size for name in inputs), SMALL_TENSOR)
             if op(node) in ("MatMul", "Constant") or sum(result.size for result in results) <= room:
-                weights |= zip(node.output, results, strict=True)
+                weights |= zip(node.output, map(spilled, results), strict=True)
                 continue
         nodes.append(node)
     return model.rebuilt(nodes, weights)

@@ -3,31 +3,34 @@
 import itertools
 import string
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxmpq.graph.model import Model, copied, is_small, rewired, subgraphs, walk
+from onnxmpq import memory
+from onnxmpq.graph.model import Model, copied, external_tensor, is_small, rewired, subgraphs, walk
 
 MAX_INLINE_BYTES = 1_900_000_000  # protobuf stops at 2 GiB
 
 
-def save(model: Model, path: Path) -> int:
-    """Returns the bytes written. Weights too large for one file go to `<path>.data`."""
-    external = sum(array.nbytes for array in model.weights.values()) > MAX_INLINE_BYTES
-    data = path.with_name(f"{path.name}.data")
-    data.unlink(missing_ok=True)
-    proto = copied(model.shell)
+def save(model: Model, path: Path, external: bool = False) -> int:
+    """Returns the bytes written. The weights go to `<path>.data` if `external`, or if too large for one file."""
+    external |= sum(array.nbytes for array in model.weights.values()) > MAX_INLINE_BYTES
+    proto, data = copied(model.shell), path.with_name(f"{path.name}.data")
     proto.graph.node.extend(model.nodes)
-    for name, array in model.weights.items():
-        tensor = numpy_helper.from_array(array, name)
-        if external and not is_small(array):
-            with data.open("ab") as file:
-                onnx.external_data_helper.set_external_data(tensor, data.name, file.tell(), len(tensor.raw_data))
-                file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-        proto.graph.initializer.append(tensor)
+    with data.open("wb") if external else nullcontext() as file:
+        for name, array in model.weights.items():
+            if file is None or is_small(array):
+                proto.graph.initializer.append(numpy_helper.from_array(array, name))
+                memory.shed(array.nbytes)
+                continue
+            packed = array.dtype.kind == "V"  # a type that numpy lacks, such as int4
+            raw = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if packed else array.ravel()
+            place = {"location": data.name, "offset": memory.append(file, raw)[0], "length": raw.nbytes}
+            proto.graph.initializer.append(external_tensor(name, array, **place))
     return path.write_bytes(proto.SerializeToString()) + (data.stat().st_size if external else 0)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 from onnx import NodeProto
 
 from onnxmpq.graph.model import attributes
@@ -32,6 +33,19 @@ class Window:
         else:
             before = given.get("pads", [0] * n)[:n]
         return cls(kernel, strides, dilations, before, [t - b for t, b in zip(totals, before, strict=True)])
+
+    @staticmethod
+    def output_sizes(node: NodeProto, kernel: Sequence[int], sizes: Sequence[int]) -> list[int]:
+        """Of a Conv."""
+        given, n = attributes(node), len(kernel)
+        strides, pads = np.array(given.get("strides", 1)), np.array(given.get("pads", [0] * 2 * n))
+        spans = np.subtract(kernel, 1) * given.get("dilations", 1) + 1
+        room = (
+            np.subtract(sizes, 1)
+            if given.get("auto_pad", "").startswith("SAME")
+            else sizes + pads[:n] + pads[n:] - spans
+        )
+        return (room // strides + 1).tolist()
 
     @property
     def spans(self) -> list[int]:

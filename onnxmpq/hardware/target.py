@@ -103,6 +103,11 @@ def built_in_targets() -> dict[str, Path]:
     return {file.stem: file for file in sorted(bundled("hw_targets").glob("*.toml"))}
 
 
+def list_targets() -> list[Target]:
+    """The built-in ones."""
+    return [load_target(name) for name in built_in_targets()]
+
+
 def target_file(name: TargetLike) -> Path:
     """A built-in target by name, or the user's own by path."""
     path = built_in_targets().get(str(name), Path(name))

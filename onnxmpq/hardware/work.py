@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto
 
 from onnxmpq.graph.layers import Layer
@@ -43,6 +44,19 @@ def workload(model: Model, steps: Sequence[Step], seen: Mapping[str, Seen]) -> W
         {node.name: _node_work(model, node, seen) for node in rest if op(node) not in _VIEWS},
         seen,
     )
+
+
+def live_bytes(model: Model, seen: Mapping[str, Seen]) -> int:
+    """The most that activations take at once, if each is freed after its last reader."""
+    last = {name: index for index, node in enumerate(model.nodes) for name in reads(node)}
+    born = {name: index for index, node in enumerate(model.nodes) for name in node.output} | dict.fromkeys(
+        model.inputs, 0
+    )
+    changes = np.zeros(len(model.nodes) + 2)
+    for name in born.keys() & seen.keys():
+        end = len(model.nodes) if name in model.outputs else last.get(name, born[name])
+        changes[[born[name], end + 1]] += np.array([1, -1]) * seen[name].size * seen[name].dtype.itemsize
+    return int(changes.cumsum().max())
 
 
 def _is_float(seen: Mapping[str, Seen], name: str) -> bool:

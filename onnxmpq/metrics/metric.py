@@ -10,12 +10,14 @@ import numpy as np
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Feed
 from onnxmpq.metrics.distances import MASKED, TINY, aligned, divergence, mismatch, softmax, unit_rows
+from onnxmpq.metrics.intervals import of_drop, of_error
 from onnxmpq.metrics.outputs import Output, describe_output
 from onnxmpq.metrics.quality import Quality, Tally
 
 Task = Literal["classify", "next-token", "embed", "tensor"]
 ERROR_NAMES: dict[str, str] = {"classify": "KL", "next-token": "KL", "embed": "1 − cosine", "tensor": "noise/signal"}
 
+LABEL_WEIGHT = 0.05
 MIN_DOUBT = 0.2  # the least 1 − Σp² at which KL still feels a change in the logits
 
 
@@ -72,6 +74,15 @@ class Metric:
             return 100 * float(np.average(values, weights=rows)) if values else None
 
         error, standard_error, guide, noise_ratio = (max(float(x), 0) if np.isfinite(x) else np.inf for x in measures)
+        worst_part = (
+            ratios[:, np.nan_to_num(ratios).clip(0, 1e30).mean(axis=0).argmax()] if ratios.size else np.zeros(len(rows))
+        )
+        worst_output = differing[:, differing.mean(axis=0).argmax()] if differing.size else np.zeros(len(rows))
+        points = mismatches = of_drop(worst_output, rows, may_gain=False)
+        if all(t.correct for t in all_):
+            points = of_drop(np.array([t.correct[0] - t.correct[1] for t in all_ if t.correct]), rows, may_gain=True)
+        elif self.has_scores:
+            points = of_drop(np.array([1 - (t.agreement or 0) for t in all_]), rows, may_gain=False)
         return Quality(
             error,
             standard_error,
@@ -81,7 +92,32 @@ class Metric:
             agreement=percent([t.agreement for t in all_ if t.agreement is not None]),
             accuracy=percent([t.correct[1] for t in all_ if t.correct]),
             float_accuracy=percent([t.correct[0] for t in all_ if t.correct]),
+            samples=len(all_),
+            error_interval=of_error(errors, rows),
+            noise_interval=of_error(worst_part, np.ones(len(rows))),
+            mismatch_interval=mismatches,
+            points_interval=points,
         )
+
+    def slope(self, reference: Feed, result: Feed, labels: Array | None = None) -> Feed:
+        """The gradient of one sample's `Quality.guide` at each float output. `labels` add a little cross-entropy."""
+        slopes = {}
+        for output, weights in zip(self.outputs, self._part_weights, strict=True):
+            ref, y = aligned(reference[output.name], result[output.name])
+            slopes[output.name] = (y - ref) * _curvature(output, weights, y)
+        if self.task == "tensor":
+            return slopes
+        first = self.outputs[0].name
+        ref, y = reference[first], result[first]
+        if self.task == "embed":
+            row_slopes = _across(unit_rows(y) - unit_rows(ref), y)
+        else:
+            p, q = (softmax(self._logits(x) / self.temperature) for x in (ref, y))
+            if labels is not None:
+                p = (1 - LABEL_WEIGHT) * p + LABEL_WEIGHT * (np.arange(p.shape[-1]) == labels.reshape(*p.shape[:-1], 1))
+            row_slopes = self.temperature * (q - p) / (np.maximum(y, TINY) if self.probabilities else 1)
+        slopes[first] += row_slopes / (y.size // y.shape[-1])
+        return slopes
 
     def probe(self, values: Feed, rng: np.random.Generator) -> Feed:
         """A random v at each float output, such that a small change δ there costs ½·E[(v·δ)²] of `Quality.guide`."""
@@ -90,10 +126,7 @@ class Metric:
             y = np.asarray(values[output.name], np.float32)
             probes[output.name] = np.zeros_like(y)
             if weights.any():
-                energy = output.power * output.by_part(np.ones_like(y))
-                size = np.sqrt(2 * weights / np.where(energy > 0, energy, np.inf)).astype(np.float32)[output.part]
-                along_axis = np.reshape(size, (-1,) * (y.ndim > 0) + (1,) * (y.ndim - output.axis - 1))
-                probes[output.name] += _signs(y, rng) * along_axis
+                probes[output.name] += _signs(y, rng) * np.sqrt(_curvature(output, weights, y))
         if self.task != "tensor":
             y = np.asarray(values[self.outputs[0].name], np.float32)
             probes[self.outputs[0].name] += self._row_probes(y, _signs(y, rng)) / (y.size // y.shape[-1]) ** 0.5
@@ -101,8 +134,7 @@ class Metric:
 
     def _row_probes(self, y: Array, signs: Array) -> Array:
         if self.task == "embed":
-            unit, norm = unit_rows(y), np.linalg.norm(y, axis=-1, keepdims=True)
-            return (signs - unit * (signs * unit).sum(-1, keepdims=True)) / np.maximum(norm, 1e-12)
+            return _across(signs, y)
         p = softmax(self._logits(y) / self.temperature)
         z = signs * np.sqrt(p)
         v = z - p * z.sum(-1, keepdims=True)  # its covariance is diag(p) − ppᵀ, the curvature of KL
@@ -115,7 +147,8 @@ class Metric:
             parts = sum(len(output.power) for output in self.outputs)
             return [np.full(len(output.power), 1 / parts) for output in self.outputs]
         first = self.noise_weight if self.has_scores else 0.0
-        return [np.full(len(x.power), max(self.noise_weight, 1) if i else first) for i, x in enumerate(self.outputs)]
+        other = max(self.noise_weight, 1) / max(len(self.outputs) - 1, 1)  # a cache has dozens of outputs
+        return [np.full(len(x.power), other if i else first) for i, x in enumerate(self.outputs)]
 
     def _logits(self, scores: Array) -> Array:
         return np.log(np.maximum(scores, TINY)) if self.probabilities else scores
@@ -125,7 +158,7 @@ def fit_metric(task: Task, references: Sequence[Feed], noise_weight: float = 0.0
     """The metric for `task`, with the parts and scales that the float model's outputs show."""
     floats = [name for name, value in references[0].items() if value.dtype.kind == "f"]
     for name in floats:
-        if any(np.isnan(reference[name]).any() for reference in references):
+        if any(np.isnan(reference[name].max(initial=0)) for reference in references):
             raise InputError(
                 f"The float model's output {name!r} holds NaN on this data. Check how the inputs are prepared."
             )
@@ -150,6 +183,19 @@ def fit_metric(task: Task, references: Sequence[Feed], noise_weight: float = 0.0
     while temperature < 64 and 1 - np.square(softmax(logits / temperature)).sum(-1).mean() < MIN_DOUBT:
         temperature *= 2**0.5
     return Metric(task, outputs, discrete, probabilities, temperature, noise_weight)
+
+
+def _curvature(output: Output, weights: Array, y: Array) -> Array:
+    """Of the weighted noise/signal ratios, in a shape that broadcasts over `y`."""
+    energy = output.power * output.by_part(np.broadcast_to(np.float32(1), y.shape))
+    size = (2 * weights / np.where(energy > 0, energy, np.inf)).astype(np.float32)[output.part]
+    return np.reshape(size, (-1,) * (y.ndim > 0) + (1,) * (y.ndim - output.axis - 1))
+
+
+def _across(g: Array, y: Array) -> Array:
+    """A gradient at the unit rows of `y`, taken back to `y`."""
+    unit = unit_rows(y)
+    return (g - unit * (g * unit).sum(-1, keepdims=True)) / np.maximum(np.linalg.norm(y, axis=-1, keepdims=True), 1e-12)
 
 
 def _signs(like: Array, rng: np.random.Generator) -> Array:

@@ -28,13 +28,16 @@ class Output:
 
 def describe_output(name: str, values: list[Array]) -> Output:
     """Split an output where its slices along one axis fall into groups of clearly different size."""
-    squares = [np.square(aligned(value, value)[0]) for value in values]
-    count = max(sum(square.size for square in squares), 1)
-    whole = Output(name, 0, np.zeros(1, int), np.array([sum(s.sum(dtype=np.float64) for s in squares) / count]))
-    for axis in range(1, squares[0].ndim):
-        if len({square.shape[axis] for square in squares}) > 1 or not whole.power[0]:
-            continue
-        power = np.sum([_along(square, axis) for square in squares], axis=0) * squares[0].shape[axis] / count
+    count, shape = max(sum(value.size for value in values), 1), values[0].shape
+    steady = [axis for axis in range(1, len(shape)) if all(value.shape[axis] == shape[axis] for value in values)]
+    total, sums = 0.0, {axis: np.zeros(shape[axis]) for axis in steady}
+    for value in values:
+        squares = np.square(aligned(value, value)[0])
+        total += squares.sum(dtype=np.float64)
+        sums = {axis: sums[axis] + _along(squares, axis) for axis in steady}
+    whole = Output(name, 0, np.zeros(1, int), np.array([total / count]))
+    for axis in steady if total else ():
+        power = sums[axis] * shape[axis] / count
         levels = np.sort(power[power > 0])
         part = np.searchsorted(levels[1:][levels[1:] > PART_GAP**2 * levels[:-1]], power, side="right")
         if part.any() and np.count_nonzero(np.diff(part)) < MAX_PART_RUNS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxmpq.formats import Array
 from onnxmpq.metrics.distances import TINY
+from onnxmpq.metrics.intervals import Interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,17 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class OwnScore:
+    """By the user's metric."""
+
+    name: str
+    float_value: float
+    value: float
+    drop: float
+    interval: Interval
+
+
+@dataclass(frozen=True)
 class Quality:
     error: float  # the task's
     standard_error: float
@@ -32,10 +44,22 @@ class Quality:
     agreement: float | None  # top-1, in percent, as are the accuracies
     accuracy: float | None
     float_accuracy: float | None
+    samples: int
+    error_interval: Interval
+    noise_interval: Interval
+    mismatch_interval: Interval  # in points
+    points_interval: Interval  # of the drop in accuracy or agreement
+    own: OwnScore | None = None
+
+    @property
+    def drop_interval(self) -> Interval:
+        return self.own.interval if self.own else self.points_interval
 
     @property
     def drop(self) -> float:
-        """Points of accuracy lost; without labels, of agreement."""
+        """Points of accuracy lost; without labels, of agreement. With the user's metric, in its units."""
+        if self.own:
+            return self.own.drop
         if self.accuracy is not None and self.float_accuracy is not None:
             return self.float_accuracy - self.accuracy
         return 100 * self.discrete_mismatch if self.agreement is None else 100 - self.agreement

@@ -2,52 +2,60 @@
 
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from onnxmpq.costs.measured import engine_for
-from onnxmpq.data.samples import Sample
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed, Site
+from onnxmpq.graph.chance import steadied
+from onnxmpq.graph.load import load
 from onnxmpq.graph.save import save
 from onnxmpq.hardware.rules import broken_rules
 from onnxmpq.hardware.schema import Measured
 from onnxmpq.hardware.target import Target
-from onnxmpq.metrics import Quality, Tally
-from onnxmpq.parallel import pmap
+from onnxmpq.hashing import files_sha256
+from onnxmpq.metrics import Quality
 from onnxmpq.pipeline.calibrated import Calibrated, steps_on
-from onnxmpq.pipeline.deployment import grids_of
-from onnxmpq.pipeline.study import Encodings
+from onnxmpq.pipeline.reference import judge
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.emit import emit
-from onnxmpq.quant.encoding import Range
+from onnxmpq.quant.encoding import Encoding, Range
 from onnxmpq.runtime.engines import Runner
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Timing, time_against
 
 MODEL_FILE = "model.onnx"
+KEPT_LOADED_BYTES = 300_000_000  # a larger float model is loaded anew for each timing
 _REFERENCE = Measured(source="measured")  # the settings that quality is measured with
 
 
 class Bench:
-    def __init__(self, subject: Subject, target: Target, feed: Feed, scratch: Path, compact: bool = False) -> None:
-        """`feed` has the deployed shapes."""
-        self.subject, self.target, self.feed, self.scratch, self.compact = subject, target, feed, scratch, compact
-        self.is_timed = isinstance(target.costs, Measured)
-        self.evaluations = 0
+    def __init__(
+        self, subject: Subject, target: Target, feed: Feed, scratch: Path, compact: bool = False, closely: bool = True
+    ) -> None:
+        """`feed` has the deployed shapes. Files are timed `closely` where more depends on it than which is faster."""
+        self.subject, self.target, self.feed, self.scratch = subject, target, feed, scratch
+        self.compact, self.closely = compact, closely
+        self.tried: list[Trial] = []  # on the tuning samples, in order
         self._loaded: dict[Path, Session] = {}
 
     def write(
-        self, base: Calibrated, allocation: Allocation, encodings: Encodings, ranges: Mapping[Site, Range]
+        self,
+        base: Calibrated,
+        allocation: Allocation,
+        encodings: Mapping[str, Encoding],
+        ranges: Mapping[Site, Range],
+        step: str = "search",
     ) -> "Trial":
+        self.unload()
         steps = steps_on(self.target, base.model, base.layers)
-        chosen = {store: encodings[store][grid] for store, grid in grids_of(allocation, steps, self.target).items()}
-        model = emit(base.model, steps, self.target, allocation, chosen, ranges, self.compact)
+        model = emit(base.model, steps, self.target, allocation, encodings, ranges, self.compact)
         # What a source that was quantized already does wrong for this target is not for us to refuse.
-        inherited = (
-            broken_rules(base.model, self.target) if "QuantizeLinear" in {n.op_type for n in base.model.nodes} else {}
-        )
+        was_quantized = any(node.op_type == "QuantizeLinear" for node in base.model.nodes)
+        inherited = broken_rules(base.model, self.target) if was_quantized else {}
         for rule, where in broken_rules(model, self.target).items():
             if rule not in inherited:
                 raise InputError(
@@ -55,54 +63,66 @@ class Bench:
                     "Change the model or the allocation, or choose another target."
                 )
         path = Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL_FILE
-        return Trial(self, allocation, path, save(model, path))
+        return Trial(self, step, allocation, encodings, path, save(model, path), model.opset)
 
     def session(self, path: Path) -> Session:
         """Only the latest file stays loaded."""
         if path not in self._loaded:
-            self._loaded.clear()
-            self._loaded[path] = Session(path, fuse_qdq=not self.target.needs_unfused_reference)
+            self.unload()
+            self._loaded[path] = self.subject.reference.open(path, not self.target.needs_unfused_reference)
         return self._loaded[path]
+
+    def unload(self) -> None:
+        self._loaded.clear()
+        self.subject.reference.make_room(KEPT_LOADED_BYTES)
 
     def time(self, path: Path) -> Timing:
         reusable = self.target.costs == _REFERENCE and not self.target.needs_unfused_reference
-        return time_against(self._source, self.session(path) if reusable else self._load(path), self.feed)
+        candidate = self.session(path) if reusable else self._load(path)
+        source = self.subject.reference.session() if self.target.costs == _REFERENCE else self._source
+        return time_against(source, candidate, self.feed, self.closely)
 
     @cached_property
     def _source(self) -> Runner:
-        return self.subject.session if self.target.costs == _REFERENCE else self._load(self.subject.source.path)
+        return self._load(self.subject.source.path)
 
     def _load(self, path: Path) -> Runner:
         assert isinstance(self.target.costs, Measured)
+        if self.subject.reference.chancy:
+            save(steadied(load(path).model), path := Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL_FILE)
         return engine_for(self.target.costs).load(path)
 
 
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """One written file. Each measurement is made when it is first asked for."""
+    """One written file. Each measurement is made when it is first asked for, unless the cache has it."""
 
-    def __init__(self, bench: Bench, allocation: Allocation, path: Path, size: int) -> None:
-        self.bench, self.allocation, self.path, self.bytes = bench, allocation, path, size
+    bench: Bench
+    step: str  # of recovery
+    allocation: Allocation
+    encodings: Mapping[str, Encoding]
+    path: Path
+    bytes: int
+    opset: int
+
+    @cached_property
+    def sha256(self) -> str:
+        return files_sha256(self.path.parent.iterdir())
 
     @cached_property
     def tuning(self) -> Quality:
-        subject, session = self.bench.subject, self.bench.session(self.path)
-
-        def compare(index: int) -> Tally:
-            return subject.metric.compare(subject.references[index], session.run(subject.samples.tune[index].feed))
-
-        self.bench.evaluations += 1
-        return subject.metric.total(pmap(compare, range(len(subject.references)), "Trying a candidate"))
+        bench, subject = self.bench, self.bench.subject
+        bench.tried.append(self)
+        return subject.cache.under(self.sha256, bench.target.needs_unfused_reference).stage(
+            "tuning", lambda: judge(bench.session(self.path), subject.metric, subject.tuning, "Trying a candidate")
+        )
 
     @cached_property
     def validation(self) -> Quality:
+        """Never from the cache: the file that ships is run here and now."""
         subject, session = self.bench.subject, self.bench.session(self.path)
-
-        def compare(sample: Sample) -> Tally:
-            feed = sample.feed
-            return subject.metric.compare(subject.session.run(feed), session.run(feed), sample.labels)
-
-        return subject.metric.total(pmap(compare, subject.samples.validation, "Verifying the file"))
+        return judge(session, subject.metric, subject.validation, "Verifying the file", subject.own_metric)
 
     @cached_property
     def timing(self) -> Timing | None:
-        return self.bench.time(self.path) if self.bench.is_timed else None
+        return self.bench.time(self.path) if isinstance(self.bench.target.costs, Measured) else None

@@ -8,13 +8,16 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxmpq.formats import Array
-from onnxmpq.goals import Check, Goals, worst
+from onnxmpq.goals import SLOWER, Check, Goals, worst
 from onnxmpq.pipeline.bench import Trial
 from onnxmpq.pipeline.menu import Menu
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.search.ilp import solve
-from onnxmpq.search.problem import Limits
+from onnxmpq.search.moves import trade_offs
+from onnxmpq.search.problem import Limits, pareto_front
 
 ROUNDS = 7
 GAP = 0.004
@@ -25,6 +28,7 @@ TIE = {
     "bytes": 0.002,
 }  # closer than this, the next criterion decides
 MIN_TIMING_MARGIN = 0.02
+CLEARLY_FASTER = 0.85
 TIE_WITH_FLOAT, TIE_WITH_FLOAT_MS = 1.15, 0.03
 SLACK = {
     "bytes": 0.004,
@@ -41,6 +45,12 @@ class Candidate:
     trial: Trial
     predicted: Mapping[str, float]
     float_costs: Mapping[str, float]
+
+    @property
+    def speed(self) -> float | None:
+        """Its latency as a share of the float model's, if it has been timed."""
+        timing = vars(self.trial).get("timing")
+        return timing.latency_ms / timing.float_ms if timing else None
 
     def measured(self, quantity: str) -> float:
         """As truly as it can be known. Latency is in step with the float model's, whatever else the machine does."""
@@ -98,7 +108,8 @@ class Budgeting:
         return budgets
 
     def fits(self, candidate: Candidate) -> bool:
-        return worst(self.checks(candidate)) <= 1
+        over = any(self._check(candidate, quantity).excess > 1 for quantity in self.goals.budgets)
+        return not (over or (self._may_be_slow(candidate) and self._is_slow(candidate)))
 
     def best(self, objective: str, limits: Limits) -> Candidate | None:
         """The best candidate inside `limits` whose file keeps every budget."""
@@ -110,9 +121,7 @@ class Budgeting:
             if over := next((q for q in self.goals.budgets if self._check(found, q).excess > 1), None):
                 self.limits[over] = self._corrected(found, over) * (1 - SLACK[over] / 16 * 2**attempt)
                 self._loosened.add(over)
-            elif self._is_slow(found):
-                if not found.predicted["own_kernels"]:
-                    break
+            elif self._may_be_slow(found) and self._is_slow(found):
                 limits = {**limits, "own_kernels": 0}
             elif not self._loosen(fitting := found):
                 break
@@ -122,6 +131,13 @@ class Budgeting:
         """The least that can be predicted for `objective`."""
         choice = self._solve(objective, limits)
         return math.inf if choice is None else float(self.menu.problem.totals(choice)[objective])
+
+    def front(self) -> list[dict[str, float]]:
+        """Predicted points that nothing found beats on both error and cost, for the report."""
+        problem, cost = self.menu.problem, self.goals.traded
+        totals = problem.totals(np.vstack([*trade_offs(problem, cost), *(x.choice for x in self._tried.values())]))
+        front = pareto_front(totals["error"], totals[cost])
+        return [{name: float(totals[name][index]) for name in ("error", *self.float_costs)} for index in front]
 
     def closest(self) -> Candidate:
         """For budgets that cannot hold together: the best for the last of them, inside the others if possible."""
@@ -160,6 +176,11 @@ class Budgeting:
                 return True
         return False
 
+    def _may_be_slow(self, candidate: Candidate) -> bool:
+        """Timing takes a while. It waits for the end, if the files timed so far show that this one is clearly fast."""
+        fast = [x.predicted["latency_ms"] * CLEARLY_FASTER / x.speed for x in self._tried.values() if x.speed]
+        return bool(candidate.predicted["own_kernels"]) and candidate.predicted["latency_ms"] > max(fast, default=0)
+
     def _is_slow(self, candidate: Candidate) -> bool:
         return worst(self._speed_checks(candidate)) > 1
 
@@ -169,7 +190,7 @@ class Budgeting:
             return []
         tie = timing.float_ms * (TIE_WITH_FLOAT + timing.noise) + TIE_WITH_FLOAT_MS
         limit = timing.float_ms if candidate.predicted["own_kernels"] else tie
-        return [Check("latency in ms, beside the float model's,", timing.latency_ms, limit)]
+        return [Check(SLOWER, timing.latency_ms, limit)]
 
     def _search(self, objective: str, limits: Limits) -> Array | None:
         if not self._method or objective != self.goals.minimize:

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from onnxmpq.cache import Cache
+from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.target import Target
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.statistics import Statistics
-from onnxmpq.recovery.channels import find_groups
-from onnxmpq.recovery.rescale import choose_transform, rescaled, rescaled_statistics
+from onnxmpq.recovery.channels import Group, find_groups
+from onnxmpq.recovery.rescale import Transform, choose_transform, rescaled, rescaled_statistics
 from onnxmpq.runtime.session import trace
-from onnxmpq.sensitivity.calibration import calibrate
+from onnxmpq.sensitivity.calibration import calibrate, merged
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,29 +24,51 @@ class Calibrated:
     layers: list[Layer]
     seen: dict[str, Seen]
     statistics: dict[str, Statistics]
+    cache: Cache  # for the stages that follow from these
     rescale_bits: int | None = None
+
+    @cached_property
+    def steady(self) -> Model:
+        """The form of the model that is run."""
+        return steadied(self.model)
 
 
 def steps_on(target: Target, model: Model, layers: Sequence[Layer]) -> list[Step]:
     return find_steps(model, layers, target.graph.quantize, target.graph.integer_ops)
 
 
-def calibrated(subject: Subject, targets: Sequence[Target], rescale_bits: int | None) -> list[Calibrated]:
-    """The model as it came; then, if `rescale_bits` is given and anything gains, rescaled for weights that wide."""
-    model, layers, seen = subject.model, subject.layers, subject.seen
-    groups = find_groups(model, layers, seen) if rescale_bits else []
-    steps = [step for target in targets for step in steps_on(target, model, layers)]
-    axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
-    axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
-    axes |= {name: axis for group in groups for name, axis in group.axes.items() if name in axes}
+class Calibration:
+    """The statistics of the tensors that `targets` can quantize, and the model before and after rescaling."""
 
-    # Rescaling sees the fitting samples alone, so that the others show how far a channel can overshoot.
-    fitted, tuned = (calibrate(model, axes, samples) for samples in (subject.samples.fit, subject.samples.tune))
-    plain = Calibrated(model, layers, seen, {name: fitted[name] + tuned[name] for name in axes})
-    transforms = {group: found for group in groups if (found := choose_transform(group, fitted, rescale_bits or 8))}
-    if not transforms:
-        return [plain]
-    model = rescaled(model, layers, transforms)
-    layers = find_layers(model)
-    statistics = rescaled_statistics(plain.statistics, transforms, layers)
-    return [plain, Calibrated(model, layers, trace(model, subject.example), statistics, rescale_bits)]
+    def __init__(self, subject: Subject, targets: Sequence[Target], fitting: int | None = None) -> None:
+        """At most `fitting` of the fitting samples are looked at."""
+        model, layers, samples = subject.model, subject.layers, subject.samples
+        self._subject, self._groups = subject, find_groups(model, layers, subject.seen)
+        steps = [step for target in targets for step in steps_on(target, model, layers)]
+        axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
+        axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
+        axes |= {name: axis for group in self._groups for name, axis in group.axes.items() if name in axes}
+        self._cache = subject.cache.under(axes, fitting)
+        # Rescaling sees the fitting samples alone, so that the others show how far a channel can overshoot.
+        self._fitted, tuned = self._cache.stage(
+            "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:fitting], samples.tune)
+        )
+        self.plain = Calibrated(model, layers, subject.seen, merged(self._fitted, tuned), self._cache)
+
+    def transforms(self, bits: int) -> dict[Group, Transform]:
+        """For the groups that gain by rescaling, if their weights are this wide."""
+        found = self._cache.under(bits).stage(
+            "transforms", lambda: [choose_transform(group, self._fitted, bits) for group in self._groups]
+        )
+        return {group: transform for group, transform in zip(self._groups, found, strict=True) if transform}
+
+    def rescaled(self, bits: int) -> Calibrated:
+        if not (transforms := self.transforms(bits)):
+            return self.plain
+        model = rescaled(self.plain.model, self.plain.layers, transforms)
+        layers = find_layers(model)
+        cache = self._cache.under(bits)
+        seen = cache.stage("shapes", lambda: trace(steadied(model), self._subject.example))
+        return Calibrated(
+            model, layers, seen, rescaled_statistics(self.plain.statistics, transforms, layers), cache, bits
+        )

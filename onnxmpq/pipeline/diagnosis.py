@@ -2,25 +2,27 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from onnxmpq.cache import Cache
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Grid, Levels
 from onnxmpq.goals import Goals
+from onnxmpq.graph.chance import steadied
 from onnxmpq.metrics import ERROR_NAMES, Metric, Output, fit_metric
 from onnxmpq.metrics.distances import TINY
 from onnxmpq.pipeline.calibrated import Calibrated
 from onnxmpq.pipeline.study import Wanted, study
 from onnxmpq.pipeline.subject import Subject
-from onnxmpq.report.records import document
+from onnxmpq.recovery.findings import classify, findings
+from onnxmpq.report.records import Finding, document
 from onnxmpq.sensitivity.calibration import calibrate
 
 DiagnosisMethod = Literal["gradient", "measured"]
 DiagnosisMetric = Literal["kl", "mse", "sqnr"]
-NOTABLE = 0.1  # of what the default goal allows the whole model
 
 
 def diagnose(
@@ -29,24 +31,28 @@ def diagnose(
     start, layers = time.perf_counter(), subject.layers
     subject = replace(subject, metric=_metric(subject, metric))
     axes = {layer.input: layer.channel_axis for layer in layers if layer.kind in ("conv", "depthwise", "dense")}
-    statistics = calibrate(subject.model, axes, subject.samples.tune)
-    usable = [layer for layer in layers if np.isfinite(layer.array).all()]
+    (statistics,) = calibrate(steadied(subject.model), axes, subject.samples.tune)
+    usable = [layer for layer in layers if np.isfinite(layer.reach)]
     grids = {layer.store: {Grid(width) for width in bits} for layer in usable}
     wanted = Wanted(grids, {(name, Levels()): None for name in axes if statistics[name].is_bounded})
-    base = Calibrated(subject.model, layers, subject.seen, statistics)
+    base = Calibrated(subject.model, layers, subject.seen, statistics, Cache(None))
     # Both methods price the same range, so that they can be compared.
-    found = study(subject, base, wanted, compensate=False, calibrator="minmax", measure=method == "measured")
+    found = study(subject, base, wanted, "plain", "minmax", measure=method == "measured")
 
     def shown(price: float) -> float:
         if metric == "mse":
             return price * float(subject.metric.outputs[0].power[0])
         return 10 * float(np.log10(max(price, TINY))) if metric == "sqnr" else price
 
-    rows, notable = [], NOTABLE * Goals().first_guess(subject.metric)
+    rows, noticed = [], list[dict[str, str]]()
     for layer in usable:
         weights = {grid.bits: price for grid, price in sorted(found.prices.weights[layer.store].items())}
         activation = found.prices.static.get((layer.input, Levels()))
-        at_4, at_8 = (_at_width(weights, width) + (activation or 0) for width in (4, 8))
+        class_ = classify(weights, activation or 0, Goals().first_guess(subject.metric))
+        noticed += (
+            asdict(Finding(kind, layer.name, *rest))
+            for kind, *rest in findings(layer, statistics.get(layer.input), class_)
+        )
         prices = {f"w{width}": price for width, price in weights.items()} | (
             {} if activation is None else {"a8": activation}
         )
@@ -56,7 +62,7 @@ def diagnose(
                 "op": layer.op,
                 "params": layer.array.size,
                 "sensitivity": {name: shown(price) for name, price in prices.items()},
-                "class": "critical" if at_8 > notable else "moderate" if at_4 > notable else "low",
+                "class": class_,
                 "measured_because": None
                 if method == "measured"
                 else found.obstacles.get(layer.output, None if layer.input else "its use has no weight gradient"),
@@ -69,13 +75,7 @@ def diagnose(
         "temperature": subject.metric.temperature,
         "samples": len(subject.samples.tune),
     }
-    return document({**facts, "seconds": time.perf_counter() - start, "layers": rows})
-
-
-def _at_width(prices: dict[float, float], bits: int) -> float:
-    """From the nearest width that was priced; each bit quarters the error."""
-    nearest = min(prices, key=lambda width: abs(width - bits))
-    return prices[nearest] * 4.0 ** (nearest - bits)
+    return document({**facts, "seconds": time.perf_counter() - start, "layers": rows, "findings": noticed})
 
 
 def _metric(subject: Subject, name: DiagnosisMetric | None) -> Metric:
@@ -84,7 +84,7 @@ def _metric(subject: Subject, name: DiagnosisMetric | None) -> Metric:
     if not subject.metric.outputs:
         raise InputError(f"--metric {name} needs a float output, and the model has none. Leave it out.")
     if name == "kl":
-        return fit_metric("classify", subject.references)
+        return fit_metric("classify", [case.expected.feed for case in subject.tuning])
     first = subject.metric.outputs[0]
     power = first.power[first.part].mean(keepdims=True)
     return Metric("tensor", [Output(first.name, 0, np.zeros(1, int), power)])

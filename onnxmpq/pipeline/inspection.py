@@ -8,6 +8,7 @@ from onnxmpq.costs.profiled import timings_of
 from onnxmpq.costs.sources import costs_on
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, Feed
+from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import Source
 from onnxmpq.graph.normalise import normalise
@@ -23,7 +24,7 @@ from onnxmpq.report.records import document
 
 def deploy(source: Source, target: Target, shapes: Shapes) -> tuple[Deployment, Feed]:
     """With every format on offer, on a made-up feed."""
-    model = normalise(source.model)
+    model = steadied(normalise(source.model), hold=False)
     feed = deployed_feed(model, shapes)
     try:
         seen = trace_at(model, feed)

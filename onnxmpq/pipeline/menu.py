@@ -7,14 +7,13 @@ from functools import cache
 
 import numpy as np
 
-from onnxmpq.formats import FLOAT, FLOAT16, Array, Format, Grid, Levels
+from onnxmpq.formats import FLOAT, FLOAT16, Array, Format, Levels
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import op
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.pipeline.deployment import Deployment
 from onnxmpq.pipeline.study import Study
 from onnxmpq.quant.allocation import Allocation
-from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.search.problem import Charge, Limits, Problem, overrun
 
 QUANTITIES = ("error", "bytes", "wide_bytes", "own_kernels")
@@ -69,10 +68,6 @@ def build_menu(study: Study, deployment: Deployment) -> Menu:
     stores = by_store(step.layer for step in steps if step.layer)
     payers = {max(sharers, key=lambda layer: len(offer[layer.name])) for sharers in stores.values()}
 
-    @cache
-    def size(layer: Layer, grid: Grid) -> int:
-        return stored_bytes(layer, grid, study.encodings[layer.store][grid].codes)
-
     def added(step: Step, format_: Format) -> dict[str, float]:
         error = stored = wide = 0.0
         if format_.dynamic:
@@ -82,7 +77,9 @@ def build_menu(study: Study, deployment: Deployment) -> Menu:
         if (layer := step.layer) and layer in payers:
             if grid := target.grid(layer.kind, format_):
                 error += prices.weights[layer.store][grid]
-                stored = size(layer, grid) + (INTEGER_LAYER_BYTES if format_.has_own_kernel else FLOAT_LAYER_BYTES)
+                stored = study.sizes[layer.store][grid] + (
+                    INTEGER_LAYER_BYTES if format_.has_own_kernel else FLOAT_LAYER_BYTES
+                )
             else:
                 stored = layer.array.nbytes + 2 * layer.rows * bool(layer.bias)
             wide = max(format_.weight_bits / 8 - 1, 0) * layer.array.size

@@ -10,16 +10,16 @@ from scipy.optimize import isotonic_regression
 from onnxmpq.formats import Array, Format
 from onnxmpq.graph.model import attributes
 from onnxmpq.graph.steps import Step
-from onnxmpq.metrics import Quality, Tally
-from onnxmpq.parallel import pmap
+from onnxmpq.metrics import Quality
 from onnxmpq.pipeline.budgeting import Method
-from onnxmpq.pipeline.deployment import Deployment, grids_of
+from onnxmpq.pipeline.deployment import Deployment
+from onnxmpq.pipeline.indexing import index_for, performance_of
 from onnxmpq.pipeline.menu import Menu
-from onnxmpq.pipeline.reporting import index_for, performance_of
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.study import Study
 from onnxmpq.pipeline.subject import Subject
-from onnxmpq.quant.simulator import Simulator
+from onnxmpq.quant.simulator import Simulator, roundings_of
+from onnxmpq.runtime.session import Session
 from onnxmpq.search import evoq, haq
 from onnxmpq.search.problem import Limits
 
@@ -87,21 +87,19 @@ class Methods:
     def quality(self, choice: Array, samples: int = REAL_SAMPLES) -> Quality:
         """From real forward passes, all in one session."""
         if (key := (choice.tobytes(), samples)) not in self._qualities:
-            subject, allocation = self.subject, self.menu.allocation(choice)
-            grids = grids_of(allocation, self.deployment.steps, self.deployment.target)
-            encodings = {store: self.study.encodings[store][grid] for store, grid in grids.items()}
-            settings = self._simulator.settings(allocation, encodings, self.study.prices.ranges)
-
-            def compare(index: int) -> Tally:
-                result = self._simulator.session.run(subject.samples.tune[index].feed | settings)
-                return subject.metric.compare(subject.references[index], result)
-
-            self._qualities[key] = subject.metric.total(pmap(compare, range(min(samples, len(subject.references)))))
+            allocation, steps, target = self.menu.allocation(choice), self.deployment.steps, self.deployment.target
+            settings = self._simulator.weights(self.study.encodings_for(allocation, steps, target))
+            settings |= self._simulator.settings(roundings_of(steps, target, allocation, self.study.prices.ranges))
+            self._qualities[key] = self.subject.tuning_quality(self._session, settings, samples)
         return self._qualities[key]
 
     @cached_property
     def _simulator(self) -> Simulator:
-        return Simulator(self.study.base.model, self.deployment.steps, self.deployment.target)
+        return Simulator(self.study.base.steady, self.deployment.steps)
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self._simulator.model)
 
     @cached_property
     def _performance_curve(self) -> tuple[Array, Array]:
@@ -109,7 +107,7 @@ class Methods:
         choices = np.unique([self.menu.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)
         prices = np.sqrt(np.maximum(self.menu.problem.totals(choices)["error"], 0))
         order = np.argsort(prices)
-        found = [performance_of(self.quality(choice, len(self.subject.references))) for choice in choices[order]]
+        found = [performance_of(self.quality(choice, len(self.subject.tuning))) for choice in choices[order]]
         return np.array([0, *prices[order]]), isotonic_regression([1, *found], increasing=False).x
 
     def _features(self, step: Step) -> list[float]:

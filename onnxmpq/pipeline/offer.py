@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-import numpy as np
-
 from onnxmpq.costs.costs import Costs, Offer
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, FLOAT16, Format
@@ -45,7 +43,7 @@ class Restrictions:
 
     def pinned(self, layers: Sequence[Layer]) -> dict[str, str]:
         """The layers that must stay in float, each with the reason."""
-        stores = {layer.store: "its weights are not finite" for layer in layers if not np.isfinite(layer.array).all()}
+        stores = {layer.store: "its weights are not finite" for layer in layers if not math.isfinite(layer.reach)}
         for pattern in self.keep_float:
             matches = [layer for layer in layers if pattern == layer.name or fnmatchcase(layer.name, pattern)]
             if not matches:
@@ -125,7 +123,7 @@ def feasible(offer: Offer, steps: Sequence[Step], statistics: Mapping[str, Stati
     def suits(step: Step, format_: Format) -> bool:
         peak = max((statistics[name].reach for name in integer_tensors([step])), default=0.0)
         if format_ == FLOAT16 and step.layer:
-            return max(peak, float(np.abs(step.layer.array).max())) < MAX_HALF
+            return max(peak, step.layer.reach) < MAX_HALF
         return peak < math.inf or not format_.has_own_kernel
 
     result = {step.name: [f for f in offer[step.name] if suits(step, f)] or [FLOAT] for step in steps}

@@ -1,75 +1,100 @@
-"""The work that all targets and budgets share: calibrate, rescale, cost, round and price."""
+"""The work that all targets and budgets share: calibrate, try the baseline, rescale, cost, round and price."""
 
+import platform
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
+from onnxmpq.costs.costs import Costs
 from onnxmpq.costs.sources import costs_on
-from onnxmpq.formats import FLOAT, INT8, Feed
-from onnxmpq.graph.model import Seen
+from onnxmpq.formats import Feed
+from onnxmpq.hardware.schema import Measured
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import workload
+from onnxmpq.metrics import Quality
+from onnxmpq.parallel import workers
+from onnxmpq.pipeline import baseline
 from onnxmpq.pipeline.bench import Bench
-from onnxmpq.pipeline.calibrated import Calibrated, calibrated, steps_on
+from onnxmpq.pipeline.calibrated import Calibrated, Calibration, steps_on
 from onnxmpq.pipeline.deployment import Deployment, deployed_feed, trace_at
-from onnxmpq.pipeline.offer import Restrictions, everything, feasible, worthwhile
+from onnxmpq.pipeline.journal import BASELINE, GPTQ, RESCALING, Journal
+from onnxmpq.pipeline.offer import everything, feasible, worthwhile
 from onnxmpq.pipeline.replay import replayed
 from onnxmpq.pipeline.request import Request, no_energy
-from onnxmpq.pipeline.study import Study, Wanted, round_weights, study
+from onnxmpq.pipeline.rounding import FLOPS, compensation_flops
+from onnxmpq.pipeline.study import Study, Wanted, study
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Recipe
-from onnxmpq.report.records import Recovery
+from onnxmpq.report.records import Attempt
 
 RESCALE_BITS_FOR_SIZE = 5
+FAST_CALIBRATION = 32  # fitting samples
+RUNS_TO_FINISH = 10  # about what pricing, searching and verifying take, in float runs per tuning sample
 
 
 @dataclass(frozen=True, eq=False)
 class Preparation:
     feed: Feed  # of the deployed shapes
+    plain: Calibrated  # before any rescaling
     study: Study
     deployments: list[Deployment]
     recipe: Recipe
-    recovery: list[Recovery]
+    journal: Journal
     seconds: float  # of the study
+    settled: bool  # the offer has one allocation: a stored one, or a baseline that will do
 
 
 def prepare_search(subject: Subject, request: Request, scratch: Path) -> Preparation:
     request.goals.check_applies_to(subject.metric)
-    feed = deployed_feed(subject.model, request.shapes, subject.example)
-    stored = request.replay.recipe if request.replay else None
-    recipe = stored or _recipe(subject, request)
-    base, recovery = _base(
-        subject, request, recipe, None if stored else Bench(subject, request.targets[0], feed, scratch)
-    )
-    seen = trace_at(base.model, feed) if request.shapes else base.seen
-    deployments = [_deployment(base, target, request, feed, seen) for target in request.targets]
+    journal, stored = Journal(), request.replay.recipe if request.replay else None
+    recipe = stored or _recipe(subject, request, journal)
+    calibration = Calibration(subject, request.targets, recipe.calibrated_on)
+    base, deployments = calibration.plain, list[Deployment]()
+    feed = deployed_feed(base.steady, request.shapes, subject.example)
+
+    if stored or not subject.layers:
+        base = calibration.rescaled(recipe.rescale_bits) if recipe.rescale_bits else base
+    else:
+        bench = Bench(subject, request.targets[0], feed, scratch, closely=False)
+        if sufficient := _try_baseline(bench, base, request, journal):
+            deployments = [sufficient]
+            recipe = recipe.model_copy(update={"compensated": False, "corrected": False, "calibrator": "minmax"})
+        elif recipe.rescale_bits:
+            base = _try_rescaling(bench, calibration, recipe.rescale_bits, request, journal)
+        bench.unload()
+    settled = bool(deployments or request.replay)
+    deployments = deployments or [_deployment(base, target, request, feed) for target in request.targets]
+    subject.reference.make_room()
+
     wanted, start = Wanted(), time.perf_counter()
     for deployment in deployments:
         wanted.add(deployment.steps, deployment.offer, deployment.target)
-    found = study(subject, base, wanted, compensate=recipe.compensated, calibrator=recipe.calibrator)
-    recipe = recipe.model_copy(update={"rescale_bits": base.rescale_bits})
-    return Preparation(feed, found, deployments, recipe, recovery, time.perf_counter() - start)
+    found = study(subject, base, wanted, recipe.rounding, recipe.calibrator)
+    recipe, seconds = recipe.model_copy(update={"rescale_bits": base.rescale_bits}), time.perf_counter() - start
+    return Preparation(feed, calibration.plain, found, deployments, recipe, journal, seconds, settled)
 
 
-def _base(subject: Subject, request: Request, recipe: Recipe, judge: Bench | None) -> tuple[Calibrated, list[Recovery]]:
-    """The model to quantize: rescaled, unless the `judge` finds that this does not help."""
-    start = time.perf_counter()
-    versions = calibrated(subject, request.targets, recipe.rescale_bits)
-    if len(versions) == 1 or not judge:
-        return versions[-1], []
-    before, after = (_error_at_8_bits(judge, version) for version in versions)
-    kept = after < before
-    return versions[kept], [Recovery("rescaling", before, after, time.perf_counter() - start, kept)]
-
-
-def _recipe(subject: Subject, request: Request) -> Recipe:
-    recovers, size_matters = request.effort != "fast", request.goals.size_matters
+def _recipe(subject: Subject, request: Request, journal: Journal) -> Recipe:
+    """The cheap steps of recovery, as far as the effort and the time allow."""
+    size_matters, samples, run = request.goals.size_matters, subject.samples, subject.run_seconds
+    finishing = run * (RUNS_TO_FINISH * len(samples.tune) + len(samples.fit) + len(samples.validation))
+    rescaling = run * len(samples.tune)
+    rounding = 2 * run * len(samples.fit) + compensation_flops(subject.layers, 11 if size_matters else 1) / FLOPS
+    taken = {}
+    for step, needed in (RESCALING, rescaling), (GPTQ, rescaling + rounding):
+        seconds = (finishing + needed) / workers()
+        taken[step] = request.effort != "fast" and seconds < request.deadline.left
+        if not taken[step]:
+            late = f"the run would then take about {seconds:.0f} s more, beyond --time-budget"
+            journal.skipped(step, "--effort fast leaves it out" if request.effort == "fast" else late)
     return Recipe(
-        rescale_bits=(RESCALE_BITS_FOR_SIZE if size_matters else 8) if recovers else None,
-        compensated=recovers,
+        rescale_bits=(RESCALE_BITS_FOR_SIZE if size_matters else 8) if taken[RESCALING] else None,
+        compensated=taken[GPTQ],
+        corrected=True,
         compact=size_matters,
         calibrator=request.calibrator,
+        calibrated_on=FAST_CALIBRATION if request.effort == "fast" else None,
         task=subject.metric.task,
         noise_weight=subject.metric.noise_weight,
         seed=request.seed,
@@ -77,7 +102,45 @@ def _recipe(subject: Subject, request: Request) -> Recipe:
     )
 
 
-def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed, seen: Mapping[str, Seen]) -> Deployment:
+def _try_baseline(bench: Bench, plain: Calibrated, request: Request, journal: Journal) -> Deployment | None:
+    """If naive quantization leaves nothing to gain: the deployment that offers it alone."""
+    key = plain.cache.under(bench.target, request.restrictions.keep_float)
+    made = cache(lambda: baseline.naive(bench, plain, request.restrictions, BASELINE))
+    size, tuning = key.stage(BASELINE, lambda: (made().bytes, made().tuning))
+    journal.attempts.append(Attempt(BASELINE, size, None, tuning.error, tuning.guide, False))
+    if not (reason := baseline.why_go_on(request, bench.subject.metric, tuning, made)):
+        deployment = _deployment(plain, bench.target, request, bench.feed)
+        if baseline.is_fastest(made(), deployment):
+            journal.tried(BASELINE, "naive 8-bit quantization meets the goal, and nothing is faster, so the run stops")
+            return replace(deployment, offer={name: [format_] for name, format_ in made().allocation.items()})
+        reason = "it meets the goal, but other formats are faster"
+    journal.tried(
+        BASELINE, f"naive 8-bit quantization has an error of {tuning.error:.2g}; the run goes on, as {reason}"
+    )
+    return None
+
+
+def _try_rescaling(bench: Bench, calibration: Calibration, bits: int, request: Request, journal: Journal) -> Calibrated:
+    """The rescaled model, if it errs less than the baseline when it is quantized as naively."""
+    start, before = time.perf_counter(), journal.attempts[0]
+    if not (groups := calibration.transforms(bits)):
+        journal.skipped(RESCALING, "no layer's input channels differ enough in range for SmoothQuant to help")
+        return calibration.plain
+    journal.tried(RESCALING, f"the channels' ranges are uneven ahead of {sum(len(x.readers) for x in groups)} layers")
+    rescaled = cache(lambda: calibration.rescaled(bits))
+
+    def run() -> tuple[int, Quality]:
+        trial = baseline.naive(bench, rescaled(), request.restrictions, RESCALING)
+        return trial.bytes, trial.tuning
+
+    key = calibration.plain.cache.under(bench.target, request.restrictions.keep_float, bits)
+    size, tuning = key.stage(RESCALING, run)
+    journal.attempts.append(Attempt(RESCALING, size, None, tuning.error, tuning.guide, False))
+    journal.measured(RESCALING, before.guide, tuning.guide, time.perf_counter() - start, tuning.guide < before.guide)
+    return rescaled() if tuning.guide < before.guide else calibration.plain
+
+
+def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) -> Deployment:
     steps = steps_on(target, base.model, base.layers)
     offer = everything(steps, target)
     if request.replay:
@@ -85,22 +148,17 @@ def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed, 
     else:
         offer = request.restrictions.apply(offer, base.layers, request.goals, coded=request.effort != "fast")
         offer = feasible(offer, steps, base.statistics)
-    work = workload(base.model, steps, seen)
-    costs = costs_on(target, base.model, steps, offer, work, feed)
+    work = workload(base.model, steps, trace_at(base.steady, feed) if request.shapes else base.seen)
+
+    def find_costs() -> Costs:
+        return costs_on(target, base.steady, steps, offer, work, feed)
+
+    if isinstance(target.costs, Measured):  # the others take no time to find
+        costs = base.cache.under(platform.uname(), target, offer, request.shapes).stage("costs", find_costs)
+    else:
+        costs = find_costs()
     if request.goals.needs_energy and "energy_mj" not in costs.fixed:
         raise no_energy(target)
     keep_narrow = bool(request.goals.size_matters or request.restrictions.bits or request.replay)
-    return Deployment(
-        target, steps, feasible(worthwhile(offer, costs, keep_narrow), steps, base.statistics), work, costs
-    )
-
-
-def _error_at_8_bits(bench: Bench, base: Calibrated) -> float:
-    """With nearest rounding and min/max ranges: cheap to make, and a fair judge of how well a model is scaled."""
-    steps = steps_on(bench.target, base.model, base.layers)
-    offer, wanted = feasible(everything(steps, bench.target), steps, base.statistics), Wanted()
-    pinned = Restrictions().pinned(base.layers)
-    allocation = {name: INT8 if INT8 in formats and name not in pinned else FLOAT for name, formats in offer.items()}
-    wanted.add(steps, {name: [format_] for name, format_ in allocation.items()}, bench.target)
-    ranges = {site: base.statistics[site[0]].range for site in wanted.static}
-    return bench.write(base, allocation, round_weights(base, wanted.grids, {}), ranges).tuning.guide
+    offer = feasible(worthwhile(offer, costs, keep_narrow), steps, base.statistics)
+    return Deployment(target, steps, offer, work, costs)

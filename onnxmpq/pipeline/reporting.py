@@ -1,38 +1,49 @@
 """Gather what a run found into its report."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
-from onnxmpq.formats import FLOAT, Feed, Format
-from onnxmpq.goals import worst
-from onnxmpq.graph.layers import Layer
-from onnxmpq.metrics import Metric, Quality
+from onnxmpq.formats import INT8
+from onnxmpq.goals import DROP, ERROR, Check, Goals, worst
+from onnxmpq.graph.model import op, walk
+from onnxmpq.hardware.schema import Modelled
+from onnxmpq.hardware.target import Target
 from onnxmpq.pipeline.budgeting import Budgeting
-from onnxmpq.pipeline.deployment import Deployment, grids_of
+from onnxmpq.pipeline.deployment import Deployment
+from onnxmpq.pipeline.indexing import index_for, performance_of
+from onnxmpq.pipeline.journal import STEPS, Journal
+from onnxmpq.pipeline.layer_records import layer_records, memory_estimate
+from onnxmpq.pipeline.methods import Methods
+from onnxmpq.pipeline.preparation import Preparation
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.strategy import AIM, Verdict
-from onnxmpq.pipeline.study import Study
 from onnxmpq.pipeline.subject import Subject
-from onnxmpq.quant.allocation import Allocation
-from onnxmpq.quant.weights import stored_bytes
+from onnxmpq.recovery.findings import findings
 from onnxmpq.report import records
-from onnxmpq.search.index import Index
+
+NOTABLE_SHARE = 0.02  # of the file, for a constant that stays as it is
 
 
-def build_report(
-    subject: Subject,
-    study: Study,
-    deployment: Deployment,
-    request: Request,
-    search: Budgeting,
-    verdict: Verdict,
-    searched: records.SearchRecord,
-    recovery: Sequence[records.Recovery],
-    feed: Feed,
-) -> records.Report:
-    candidate, target = verdict.candidate, deployment.target
-    trial, floats = candidate.trial, search.float_costs
+@dataclass(frozen=True, eq=False)
+class Run:
+    subject: Subject
+    request: Request
+    prepared: Preparation
+    deployment: Deployment
+    search: Budgeting
+    methods: Methods
+    journal: Journal
+    verdict: Verdict
+    search_seconds: float
+
+
+def build_report(run: Run) -> records.Report:
+    subject, request, study, deployment = run.subject, run.request, run.prepared.study, run.deployment
+    candidate, floats = run.verdict.candidate, run.search.float_costs
+    trial = candidate.trial
     quality, timing = trial.validation, trial.timing
     quantized = records.Quantized(
         bytes=trial.bytes,
@@ -48,103 +59,104 @@ def build_report(
     pace = float_ms / max(floats["latency_ms"], 1e-12)
     index, performance = index_for(subject, request.delta, quality), performance_of(quality)
     in_task_units = trial.tuning.error / trial.tuning.guide if 0 < trial.tuning.guide < math.inf else 1.0
+    settled = "the allocation sets it" if request.replay else "the baseline meets the goal"
+    reasons = {x.name: settled for x in subject.layers if run.prepared.settled} | request.restrictions.pinned(
+        subject.layers
+    )
+    layers = list(layer_records(study, deployment, trial, reasons, pace, Goals().first_guess(subject.metric)))
+    has_drop = quality.own or subject.metric.has_scores or subject.metric.discrete
+    method = "replay" if request.replay else request.search
     return records.Report(
-        status="met" if verdict.is_met else "missed",
-        target=target.name,
+        status="met" if run.verdict.is_met else "missed",
+        target=deployment.target.name,
         task=subject.metric.task,
         latency_source=deployment.costs.source,
         float_model=records.Side(subject.source.bytes, float_ms, floats.get("energy_mj"), quality.float_accuracy),
         quantized=quantized,
         predicted=records.Predicted(
-            candidate.predicted["latency_ms"] * pace,
-            max(candidate.predicted["error"], 0) * in_task_units,
+            candidate.predicted["latency_ms"] * pace, max(candidate.predicted["error"], 0) * in_task_units
         ),
-        checks=[records.Checked(check.name, check.value, check.limit, check.excess <= 1) for check in verdict.checks],
-        default_goal_relaxed=verdict.relaxed,
-        would_do=dict(_budgets_that_would_do(search, verdict)),
-        layers=list(_layers(study, deployment, request, trial.allocation, pace)),
-        search=searched,
-        recovery=list(recovery),
+        checks=[_checked(check, quality.samples) for check in run.verdict.checks],
+        default_goal_relaxed=run.verdict.relaxed,
+        would_do=dict(_what_would_do(run.search, run.verdict)),
+        layers=layers,
+        search=records.SearchRecord(
+            method,
+            len(trial.bench.tried) + run.methods.evaluations,
+            run.search_seconds,
+            run.methods.front or run.search.front(),
+            request.goals.traded,
+        ),
+        recovery=sorted(run.journal.recovery, key=lambda x: STEPS.index(x.step)),
         index=records.Indices(*map(float, index.of(quantized.bytes, quantized.latency_ms, performance))),
         samples={name: len(getattr(subject.samples, name)) for name in ("fit", "tune", "validation")},
-        shapes={name: list(array.shape) for name, array in feed.items()},
-        notes=[*target.needs, *_notes(deployment, request, trial.allocation)],
-        versions={name: version(name) for name in ("onnxmpq", "onnx", "onnxruntime")},
+        shapes={name: list(run.prepared.feed[name].shape) for name in subject.model.inputs},
+        notes=[*deployment.target.needs, *_notes(run)],
+        versions={name: version(name) for name in ("onnxmpq", "onnx", "onnxruntime", "numpy")},
+        intervals={"error": list(quality.error_interval)} | ({"drop": list(quality.drop_interval)} if has_drop else {}),
+        own_metric=records.OwnMetric(own.name, own.float_value, own.value) if (own := quality.own) else None,
+        decisions=sorted(run.journal.decisions, key=lambda x: STEPS.index(x.step)),
+        attempts=[*run.journal.attempts, *_attempts(run)],
+        findings=list(_findings(run, layers)),
+        opset=trial.opset,
+        roofline=_roofline(deployment.target),
+        memory=memory_estimate(study, deployment, trial),
+        provenance=records.Provenance(
+            request.command, subject.source.path.name, subject.source_sha256, subject.data_sha256, trial.sha256
+        ),
     )
 
 
-def performance_of(quality: Quality) -> float:
-    """QuIDE's P: accuracy; without labels, agreement with the float model; without classes, 1 − error."""
-    percent = quality.agreement if quality.accuracy is None else quality.accuracy
-    return max(1 - quality.error, 0.0) if percent is None else percent / 100
+def _checked(check: Check, samples: int) -> records.Checked:
+    facts = check.name, check.value, check.limit, check.excess <= 1, check.is_confirmed
+    return records.Checked(*facts, check.upper, check.samples_to_confirm(samples))
 
 
-def index_for(subject: Subject, delta: float, quality: Quality | None = None) -> Index:
-    metric: Metric = subject.metric
-    chance = 1 / subject.references[0][metric.outputs[0].name].shape[-1] if metric.has_scores else 0.0
-    baseline = quality.float_accuracy / 100 if quality and quality.float_accuracy is not None else 1.0
-    return Index(subject.source.bytes, max(chance, baseline - delta))
-
-
-def _layers(
-    study: Study, deployment: Deployment, request: Request, allocation: Allocation, pace: float
-) -> Iterator[records.LayerRecord]:
-    """`pace` turns the costs' milliseconds into those of the final timing."""
-    target, prices = deployment.target, study.prices
-    grids, pinned = grids_of(allocation, deployment.steps, target), request.restrictions.pinned(study.base.layers)
-    for layer in study.base.layers:
-        format_, grid, costs = allocation[layer.name], grids.get(layer.store), deployment.costs.steps[layer.name]
-        size = stored_bytes(layer, grid, study.encodings[layer.store][grid].codes) if grid else layer.array.nbytes
-        price = prices.weights[layer.store][grid] if grid else 0.0
-        if format_.is_static or format_.dynamic:
-            price += (
-                prices.dynamic[layer.input] if format_.dynamic else prices.static[layer.input, target.levels(format_)]
-            )
-        yield records.LayerRecord(
-            name=layer.name,
-            op=layer.op,
-            format=str(format_),
-            weight_bits=format_.weight_bits,
-            activation_bits=format_.activation_bits,
-            params=layer.array.size,
-            bytes=size if layer.store == layer.name else 0,
-            latency_ms=costs[format_]["latency_ms"] * pace,
-            float_latency_ms=costs[FLOAT]["latency_ms"] * pace,
-            energy_mj=costs[format_].get("energy_mj"),
-            sensitivity=price,
-            reason=pinned.get(layer.name) or ("" if request.replay else _reason(layer, format_, study, deployment)),
+def _attempts(run: Run) -> Iterator[records.Attempt]:
+    chosen = run.verdict.candidate.trial
+    for trial in chosen.bench.tried:
+        latency_ms = float(run.search.menu.problem.totals(run.search.menu.choice(trial.allocation))["latency_ms"])
+        yield records.Attempt(
+            trial.step, trial.bytes, latency_ms, trial.tuning.error, trial.tuning.guide, trial is chosen
         )
 
 
-def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment) -> str:
-    """Why a layer takes no bytes, or computes in float."""
-    if layer.store != layer.name:
-        return f"shares the weights of {layer.store}"
-    if format_.has_own_kernel:
-        return ""
-    if (seen := study.base.statistics.get(layer.input)) and not seen.is_bounded:
-        return "its input holds a mask, or is always empty"
-    costs = deployment.costs.steps[layer.name]
-    if not (others := [costs[f]["latency_ms"] for f in deployment.offer[layer.name] if f.has_own_kernel]):
-        return "no integer kernel is on offer for it"
-    if min(others) >= costs[format_]["latency_ms"]:
-        return "the float kernel is the faster"
-    return "integer arithmetic would cost more, in error or in conversions, than it saves"
+def _findings(run: Run, layers: Sequence[records.LayerRecord]) -> Iterator[records.Finding]:
+    """Of the model as it came."""
+    plain, classes = run.prepared.plain, {layer.name: layer.class_ for layer in layers}
+    for layer in plain.layers:
+        for kind, *rest in findings(layer, plain.statistics.get(layer.input), classes[layer.name]):
+            yield records.Finding(kind, layer.name, *rest)
 
 
-def _budgets_that_would_do(search: Budgeting, verdict: Verdict) -> Iterator[tuple[str, float]]:
-    """A budget that cannot be met, with what was reached; else, an estimate of each that the quality goal needs."""
-    candidate, budgets = verdict.candidate, search.goals.budgets
-    if over := [check for check in verdict.checks if check.name == search.blocker and check.excess > 1]:
+def _roofline(target: Target) -> records.Roofline | None:
+    if not isinstance(device := target.costs, Modelled):
+        return None
+    kernel = target.kernel("conv", INT8) or target.kernel("dense", INT8)
+    tops = {"float": device.float_tops} | ({str(INT8): kernel.tops} if kernel and kernel.tops else {})
+    return records.Roofline({name: 500 * peak for name, peak in tops.items()}, device.memory_gbps)  # a MAC is two
+
+
+def _what_would_do(search: Budgeting, verdict: Verdict) -> Iterator[tuple[str, float]]:
+    """A budget that cannot be met, with what was reached; else the goal that was, and an estimate of each budget
+    that the goal needs."""
+    candidate, missed = verdict.candidate, [check for check in verdict.checks if check.excess > 1]
+    if over := [check for check in missed if check.name == search.blocker]:
         yield from ((check.name, check.value) for check in over)
-    elif not verdict.is_met:
+    elif missed:
         price = candidate.predicted["error"] * AIM / worst(verdict.checks) ** (2 if verdict.relaxed else 1)
-        for quantity in budgets:
+        for quantity in search.goals.budgets:
             if (least := search.least(quantity, {"error": price})) < math.inf:
                 yield quantity, least + candidate.measured(quantity) - candidate.predicted[quantity]
+        quality = candidate.trial.validation
+        if any(check.name.startswith(DROP) for check in missed):
+            yield "drop", quality.drop
+        if any(not (check.is_resource or check.name.startswith(DROP)) for check in missed) and quality.error < math.inf:
+            yield ERROR, quality.error
 
 
-def _notes(deployment: Deployment, request: Request, allocation: Allocation) -> Iterator[str]:
+def _notes(run: Run) -> Iterator[str]:
+    deployment, request, allocation = run.deployment, run.request, run.verdict.candidate.trial.allocation
     formats = {step.layer: allocation[step.name] for step in deployment.steps if step.layer}
     if request.replay and request.replay.target not in (None, deployment.target.name):
         yield f"The allocation was made for another target, {request.replay.target!r}."
@@ -159,3 +171,22 @@ def _notes(deployment: Deployment, request: Request, allocation: Allocation) -> 
             yield "Layers with 32-bit activations hold their weights as float in memory."
     if deployment.target.needs_unfused_reference:
         yield "Quality was measured with Q/DQ fusion off, since onnxruntime's x86 kernels saturate on these weights."
+    if run.subject.reference.chancy:
+        yield (
+            "The model draws random numbers. Both models were measured under one fixed draw, and with the float "
+            "model's whole-number roundings of it, such as durations; the file draws its own, as the source does."
+        )
+    for kind, size in _untouched(run.subject).items():
+        if size > NOTABLE_SHARE * run.verdict.candidate.trial.bytes:
+            yield f"{size / 1e6:.3g} MB of constants stay as they are, since {kind} has no quantized form for them."
+
+
+def _untouched(subject: Subject) -> Counter[str]:
+    """Bytes by operator, of the matrices and attributes that belong to no layer."""
+    sizes: Counter[str] = Counter()
+    left = {name: x for name, x in subject.model.weights.items() if x.ndim > 1 and x.dtype.kind == "f"}
+    left = {name: left[name] for name in left.keys() - {layer.weight for layer in subject.layers}}
+    for node in walk(subject.model.nodes):
+        sizes[op(node)] += sum(left.pop(name).nbytes for name in node.input if name in left)
+        sizes[op(node)] += sum(4 * len(entry.floats) for entry in node.attribute)
+    return sizes

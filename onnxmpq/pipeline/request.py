@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
 from onnxmpq.hardware.schema import Modelled, Tabled
@@ -14,7 +15,7 @@ from onnxmpq.pipeline.study import Calibrator
 from onnxmpq.quant.allocation import AllocationFile
 from onnxmpq.search.index import DEFAULT_DELTA
 
-Effort = Literal["fast", "default"]
+Effort = Literal["fast", "default", "max"]
 Search = Literal["ilp", "evoq", "haq", "quide", "uniform"]
 
 
@@ -32,6 +33,9 @@ class Request:
     replay: AllocationFile | None = None
     seed: int = 0
     samples: int | None = None
+    time_budget: str | float | None = None
+    deadline: Deadline = field(default_factory=Deadline)
+    command: str = ""  # that repeats the run
 
     def __post_init__(self) -> None:
         names = [target.name for target in self.targets]

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxmpq.deadline import Deadline
 from onnxmpq.goals import Check, Goals, worst
 from onnxmpq.metrics import Metric, Quality
 from onnxmpq.pipeline.budgeting import ROUNDS, TIE, Budgeting, Candidate
 
 AIM = 0.94  # of a quality limit, on the tuning samples, so that other inputs stay inside it too
 NEAR_ENOUGH = 0.85  # of the aim
+WIDENING = 2.5
 ERROR_ALLOWANCE = 1.5  # × the least error, where the budgets rule out the default goal
 
 Checker = Callable[[Quality], list[Check]]
@@ -29,9 +31,9 @@ class Verdict:
 
 
 class Strategy:
-    def __init__(self, search: Budgeting, metric: Metric, restricted: bool) -> None:
+    def __init__(self, search: Budgeting, metric: Metric, restricted: bool, deadline: Deadline) -> None:
         """`restricted` says that the user limited the formats, which like a budget can rule out the default goal."""
-        self.search, self.metric = search, metric
+        self.search, self.metric, self.deadline = search, metric, deadline
         self.goals: Goals = search.goals
         self._may_relax = not self.goals.has_quality_goal and (restricted or bool(self.goals.budgets))
         self._ceiling = math.inf  # on the price: one this high has failed validation
@@ -69,18 +71,22 @@ class Strategy:
 
     def _verified(self) -> Candidate | None:
         """The best candidate that meets the quality goal on the validation samples too."""
-        aim, price = AIM, AIM * self.goals.first_guess(self.metric)
+        aim, price, passed = AIM, AIM * self.goals.first_guess(self.metric), None
         for _ in range(ROUNDS):
-            if not (found := self._reach(self._checks, price, aim)):
-                return None
+            if not (found := self._reach(self._checks, price, aim)) or found is passed:
+                break
             if (excess := worst(self._checks(found.trial.validation))) <= 1:
-                return found
-            if found.predicted["error"] >= self._ceiling:  # already the least that there is
-                return None
-            shrink = max(AIM / excess, 0.25)
-            aim = (min(aim, worst(self._checks(found.trial.tuning))) or aim) * shrink
-            self._ceiling, price = found.predicted["error"], found.predicted["error"] * shrink
-        return None
+                # Only the validation samples know the user's own metric, so only they can show that there is room.
+                if not self.goals.by_own_metric or excess > 1 / WIDENING or self._ceiling < math.inf:
+                    return found
+                aim, price, passed = aim * WIDENING, price * WIDENING, found
+            elif passed or found.predicted["error"] >= self._ceiling:  # the latter is already the least that there is
+                break
+            else:
+                shrink = max(AIM / excess, 0.25)
+                aim = (min(aim, worst(self._checks(found.trial.tuning))) or aim) * shrink
+                self._ceiling, price = found.predicted["error"], found.predicted["error"] * shrink
+        return passed
 
     def _reach(self, checks: Checker, price: float, aim: float, best: Candidate | None = None) -> Candidate | None:
         """The best candidate whose checks stay within `aim` on the tuning samples, by the secant method."""
@@ -93,7 +99,8 @@ class Strategy:
             excess = worst(checks(found.trial.tuning))
             if excess <= aim:
                 best, passed = self._better(best, found), max(passed, price, found.predicted["error"])
-                if excess >= NEAR_ENOUGH * aim or found.predicted[objective] <= ideal * (1 + TIE[objective]):
+                is_ideal = found.predicted[objective] <= ideal * (1 + TIE[objective])
+                if excess >= NEAR_ENOUGH * aim or is_ideal or self.deadline.left < 0:
                     break
             elif not within:
                 break
@@ -127,5 +134,10 @@ class Strategy:
         if not self.goals.size_matters and held.predicted["wide_bytes"] != new.predicted["wide_bytes"]:
             return min(held, new, key=lambda candidate: candidate.predicted["wide_bytes"])
         objective = self.goals.minimize
-        tied = math.isclose(held.measured(objective), new.measured(objective), rel_tol=TIE[objective])
-        return min(held, new, key=lambda candidate: candidate.measured("error" if tied else objective))
+
+        def cost(candidate: Candidate) -> float:
+            """Between two close files, the summed latencies are steadier than a brief timing."""
+            return candidate.predicted[objective] if objective == "latency_ms" else candidate.measured(objective)
+
+        tied = math.isclose(cost(held), cost(new), rel_tol=TIE[objective])
+        return min(held, new, key=lambda candidate: candidate.measured("error") if tied else cost(candidate))

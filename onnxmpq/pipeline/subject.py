@@ -1,116 +1,180 @@
 """The model and the data that a command works on, checked and ready."""
 
+import hashlib
 import os
+import tempfile
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 
+from onnxmpq.cache import Cache
+from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.feeds import Input
-from onnxmpq.data.labels import Labels, labelled
-from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split, shuffled, split
-from onnxmpq.data.sources import Data, read_samples
+from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split, split
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed
+from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.normalise import normalise
 from onnxmpq.graph.task import infer_task
-from onnxmpq.metrics import Metric, Task, fit_metric
+from onnxmpq.hashing import files_sha256
+from onnxmpq.memory import spilled
+from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
 from onnxmpq.parallel import pmap
+from onnxmpq.pipeline.limits import check_limits
+from onnxmpq.pipeline.reference import Case, Reference
 from onnxmpq.runtime.session import Session, trace
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
 DEFAULT_SAMPLES = 1024
-REFERENCE_BYTES = 400_000_000  # of float outputs kept in memory; outputs that large hold many rows each
+REFERENCE_BYTES = 400_000_000  # of float outputs kept for tuning, and again for validation
 MIN_TUNING = 8
+SMALL_OUTPUT = 20_000  # bytes; anything larger waits in a file
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
     source: Source
-    session: Session  # the user's file in stock onnxruntime: the reference for quality and speed
+    reference: Reference
     model: Model  # normalised
     layers: list[Layer]
     samples: Split
     example: Feed  # a sample of middling size
     seen: dict[str, Seen]  # in the run on `example`
+    run_seconds: float  # of the float model on `example`
     metric: Metric
-    references: list[Feed]  # the float outputs for `samples.tune`
+    own_metric: UserMetric | None
+    tuning: list[Case]
+    validation: list[Case]
+    source_sha256: str
+    data_sha256: str
+    cache: Cache  # for stages that follow from this model and these samples
+
+    def tuning_quality(self, session: Session, settings: Feed, samples: int | None = None) -> Quality:
+        """Of a simulated model, which takes `settings` beside each sample."""
+
+        def compare(case: Case) -> Tally:
+            return self.metric.compare(case.expected.feed, session.run(case.sample.feed | settings))
+
+        return self.metric.total(pmap(compare, self.tuning[:samples]))
 
 
 def open_model(model: ModelLike, scratch: Path) -> Source:
     if isinstance(model, onnx.ModelProto):
-        path = scratch / "source.onnx"
-        path.write_bytes(model.SerializeToString())
-        return load(path)
-    if not isinstance(model, str | os.PathLike):
+        path = Path(tempfile.mkdtemp(dir=scratch)) / "source.onnx"
+        onnx.save(model, path)
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model)
+    else:
         raise InputError(f"A model cannot be a {type(model).__name__}. Give a path or an onnx.ModelProto.")
-    return load(Path(model))
+    source = load(path)
+    check_limits(source, scratch)
+    return source
+
+
+def read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> list[Sample]:
+    if limit is not None and limit < MIN_SAMPLES:
+        raise InputError(f"--samples {limit} is too few. Allow at least {MIN_SAMPLES}.")
+    if not (inputs := [Input.of(value) for value in reference.source.model.shell.graph.input]):
+        raise InputError("The model has no inputs, so there is nothing to calibrate. Export it with its inputs.")
+    return reference.with_draws(
+        dataset.samples(inputs, reference.source.path, reference.run, limit or DEFAULT_SAMPLES, seed)
+    )
 
 
 def prepare(
     source: Source,
-    data: Data,
-    scratch: Path,
+    dataset: Dataset,
     *,
     val_data: Data | None = None,
-    labels: Labels | None = None,
     task: Task | None = None,
+    own_metric: UserMetric | None = None,
     samples: int | None = None,
     seed: int = 0,
     noise_weight: float = 0.0,
     hold_out: bool = True,
+    cache: Cache | None = None,
 ) -> Subject:
     """Without `hold_out`, all the samples are for tuning."""
-    if samples is not None and samples < MIN_SAMPLES:
-        raise InputError(f"--samples {samples} is too few. Allow at least {MIN_SAMPLES}.")
-    inputs, limit = [Input.of(value) for value in source.model.shell.graph.input], samples or DEFAULT_SAMPLES
-    if not inputs:
-        raise InputError("The model has no inputs, so there is nothing to calibrate. Export it with its inputs.")
+    reference = Reference(source)
 
-    def read(data: Data, labels: Labels | None) -> list[Sample]:
-        found = read_samples(data, inputs, scratch, limit)
-        if labels is not None:
-            found = labelled(found, labels, [len(np.atleast_1d(sample.feed[inputs[0].name])) for sample in found])
-        return shuffled(found, seed)[:limit]
+    def read(dataset: Dataset) -> list[Sample]:
+        return read_samples(reference, dataset, samples, seed)
 
     if val_data is not None:
-        parts = split(read(data, None), read(val_data, labels))
+        parts = split(read(replace(dataset, labels=None)), read(replace(dataset, data=val_data)))
     else:
-        parts = split(read(data, labels), None) if hold_out else Split([], read(data, None), [])
-    sizes = {sample: sum(array.size for array in sample.feed.values()) for sample in parts}  # also checks every sample
+        parts = split(read(dataset), None) if hold_out else Split([], read(dataset), [])
+    sizes, data_sha256 = _survey(list(parts))
     example = sorted(parts.calibration, key=sizes.__getitem__)[len(parts.calibration) // 2].feed
+    source_sha256 = files_sha256(source.files)
+    cache = (cache or Cache(None)).under(source_sha256, data_sha256, len(parts.tune), len(parts.validation))
 
-    session = Session(source.path)
-    outputs = session.run(example)
-    parts = parts.tuning_on(max(REFERENCE_BYTES // max(sum(y.nbytes for y in outputs.values()), 1), MIN_TUNING))
-    references = list(pmap(lambda sample: session.run(sample.feed), parts.tune, "Running the float model"))
+    outputs, run_seconds = cache.stage("example", lambda: _timed_run(reference, example))
+    room = max(REFERENCE_BYTES // max(sum(y.nbytes for y in outputs.values()), 1), MIN_TUNING)
+    parts = parts.tuning_on(room) if hold_out else parts
+    kept = [*parts.tune[:room], *parts.validation[:room]]
+    found = dict(zip(kept, cache.stage("references", lambda: _outputs(reference, kept)), strict=True))
+    reference.make_room()
 
     normal = normalise(source.model)
     layers = find_layers(normal)
     first = next((name for name, y in outputs.items() if y.dtype.kind == "f"), None)
     task = task or (infer_task(normal, layers, first, outputs[first].shape) if first else "tensor")
-    metric = fit_metric(task, references, noise_weight)
-    if labels is not None:
-        _check_labels(parts.validation, metric, session)
-    return Subject(source, session, normal, layers, parts, example, trace(normal, example), metric, references)
+    metric = fit_metric(task, [found[sample] for sample in parts.tune[:room]], noise_weight)
+    tuning, validation = ([reference.case(x, found.get(x)) for x in part] for part in (parts.tune, parts.validation))
+    if dataset.labels is not None or metric.has_scores:
+        _check_labels(validation or tuning, metric)
+    seen = cache.stage("shapes", lambda: trace(steadied(normal), example))
+    return Subject(
+        *(source, reference, normal, layers, parts, example, seen, run_seconds, metric, own_metric, tuning, validation),
+        *(source_sha256, data_sha256, cache.under(task, noise_weight)),
+    )
 
 
-def _check_labels(samples: Sequence[Sample], metric: Metric, session: Session) -> None:
+def _check_labels(cases: Sequence[Case], metric: Metric) -> None:
+    if not (labels := [case.sample.labels for case in cases if case.sample.labels is not None]):
+        return
     if not metric.has_scores:
         raise InputError(
             f"Labels need class scores, but the task is {metric.task}. Add --task classify, or leave them out."
         )
-    scores = session.run(samples[0].feed)[metric.outputs[0].name]
-    labels = [sample.labels for sample in samples if sample.labels is not None]
+    scores = cases[0].expected.feed[metric.outputs[0].name]
     if len(labels[0]) != scores.size // scores.shape[-1]:
         raise InputError(
             f"A sample has {len(labels[0])} labels for scores of shape {list(scores.shape)}. Give one per row."
         )
     if (top := max(int(x.max()) for x in labels)) >= scores.shape[-1]:
         raise InputError(f"There is a label {top}, but the model has {scores.shape[-1]} classes. Count them from 0.")
+
+
+def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, int], str]:
+    """Reads, and so checks, every sample. Returns each one's size, and the hash of them all."""
+
+    def read(sample: Sample) -> tuple[int, bytes]:
+        feed, digest = sample.feed, hashlib.sha256()
+        for array in *feed.values(), *([] if sample.labels is None else [sample.labels]):
+            digest.update(repr((sample.index, array.shape, array.tolist() if array.dtype.hasobject else "")).encode())
+            digest.update(b"" if array.dtype.hasobject else array.tobytes())
+        return sum(array.size for array in feed.values()), digest.digest()
+
+    sizes, digests = zip(*pmap(read, samples, "Reading the data"), strict=True)
+    return dict(zip(samples, sizes, strict=True)), hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _timed_run(reference: Reference, feed: Feed) -> tuple[Feed, float]:
+    session, start = reference.session(), time.perf_counter()
+    return session.run(feed), time.perf_counter() - start
+
+
+def _outputs(reference: Reference, samples: Sequence[Sample]) -> list[Feed]:
+    def run(sample: Sample) -> Feed:
+        return {name: spilled(y, SMALL_OUTPUT) for name, y in reference.run(sample.feed).items()}
+
+    return list(pmap(run, samples, "Running the float model"))

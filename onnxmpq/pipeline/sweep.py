@@ -9,9 +9,9 @@ from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Format
 from onnxmpq.pipeline.bench import Bench
 from onnxmpq.pipeline.budgeting import GAP
+from onnxmpq.pipeline.indexing import index_for, performance_of
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.preparation import prepare_search
-from onnxmpq.pipeline.reporting import index_for, performance_of
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.report.records import document
@@ -28,7 +28,9 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
     float_ms = deployment.costs.of_float_model["latency_ms"]
 
     def measured(choice: Array) -> dict[str, Any]:
-        trial = bench.write(study.base, menu.allocation(choice), study.encodings, study.prices.ranges)
+        allocation = menu.allocation(choice)
+        encodings = study.encodings_for(allocation, deployment.steps, deployment.target)
+        trial = bench.write(study.base, allocation, encodings, study.prices.ranges)
         quality, timing = trial.validation, trial.timing
         latency_ms = (
             timing.latency_ms / timing.float_ms * float_ms

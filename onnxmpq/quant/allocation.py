@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Format
@@ -13,6 +13,24 @@ from onnxmpq.graph.steps import Step
 from onnxmpq.metrics import Task
 
 Allocation = Mapping[str, Format]  # by step; one without weights is in float, or in w8 with its activations' width
+Rounding = Literal["plain", "nearest", "compensated"]  # the first leaves even the biases as they are
+
+
+class Learning(BaseModel):
+    """Of learned rounding."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    samples: Annotated[int, Field(ge=1, le=10**6)]
+    iterations: Annotated[int, Field(ge=0, le=10**5)]
+    stages: int | None = None  # that were finished
+
+
+class Training(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    steps: Annotated[int, Field(ge=1, le=10**6)]
+    kept_step: int
 
 
 class Recipe(BaseModel):
@@ -28,6 +46,14 @@ class Recipe(BaseModel):
     noise_weight: float = 0  # of the first output's noise/signal ratio in the prices
     seed: int = 0
     samples: int | None = None
+    corrected: bool = False  # with nearest rounding, the biases make up for its mean effect
+    calibrated_on: Annotated[int, Field(ge=1)] | None = None  # of the fitting samples; None for all
+    learning: Learning | None = None
+    training: Training | None = None
+
+    @property
+    def rounding(self) -> Rounding:
+        return "compensated" if self.compensated else "nearest" if self.corrected else "plain"
 
 
 class AllocationFile(BaseModel):

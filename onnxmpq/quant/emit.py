@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxmpq.formats import FLOAT16, Array, Format, Levels, Site
 from onnxmpq.graph.builder import Builder, ints
+from onnxmpq.graph.chance import chancy_nodes
 from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, op, rewired, subgraphs
 from onnxmpq.graph.opset import at_least
@@ -40,7 +41,8 @@ def emit(
     """
     model = at_least(model, max((opset_for(format_, target) for format_ in set(allocation.values())), default=0))
     emitted = pruned(_Emitter(model, steps, target, allocation, encodings, ranges, compact).run())
-    return with_short_names(emitted, {step.name for step in steps if step.layer}) if compact else emitted
+    named = {step.name for step in steps if step.layer} | {node.name for node in chancy_nodes(emitted)}
+    return with_short_names(emitted, named) if compact else emitted
 
 
 def ranges_in_use(

@@ -65,14 +65,21 @@ def row_chunks(rows: int, columns: int, size: int = CHUNK) -> list[slice]:
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def round_nearest(matrix: Array, grids: Sequence[Grid], importance: Array | None = None) -> list[Encoding]:
-    scales = choose_scales(matrix, grids, importance)
-    codes: list[list[Array]] = [[] for _ in grids]
-    for rows in row_chunks(*matrix.shape):
-        w = matrix[rows].astype(np.float32, order="C")
-        for parts, grid, scale in zip(codes, grids, scales, strict=True):
-            parts.append(grid.snap(w.reshape(*scale[rows].shape, -1) / scale[rows, :, None]).reshape(w.shape))
-    return [Encoding(grid, np.concatenate(codes.pop(0)), scale) for grid, scale in zip(grids, scales, strict=True)]
+def round_nearest(
+    matrix: Array, grids: Sequence[Grid], importance: Array | None = None, mean: Array | None = None
+) -> list[Encoding]:
+    """With the `mean` input of each group of rows, the bias makes up for the rounding's mean effect."""
+    encodings, shifts = [], np.zeros((len(grids), len(matrix)), np.float32)
+    for grid, scales, shift in zip(grids, choose_scales(matrix, grids, importance), shifts, strict=True):
+        codes = np.empty(matrix.shape, grid.snap(np.zeros(1)).dtype)
+        encodings.append(encoding := Encoding(grid, codes, scales, None if mean is None else shift))
+        for rows in row_chunks(*matrix.shape):
+            w = matrix[rows].astype(np.float32, order="C")
+            codes[rows] = grid.snap(w.reshape(*scales[rows].shape, -1) / scales[rows, :, None]).reshape(w.shape)
+            if mean is not None:
+                groups = np.arange(rows.start, rows.stop) * len(mean) // len(matrix) if len(mean) > 1 else 0
+                shift[rows] = np.vecdot(w - encoding.values(rows), mean.astype(np.float32)[groups])
+    return encodings
 
 
 def choose_scales(

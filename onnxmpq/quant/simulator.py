@@ -18,75 +18,101 @@ from onnxmpq.hardware.target import Target
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.emit import ranges_in_use
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
-from onnxmpq.runtime.session import Session
 
-_OFF = (2.0**-40, -np.inf, np.inf, 0.0)  # step, low, high, and the share of a row's peak that adds to the step
-_BY_ROW = (MIN_SPAN / 127, -127.0, 127.0, 1 / 127)
+Place = tuple[str, str]  # a tensor, and the step that reads it; no step means all its readers
+Rounding = tuple[float, float, float, float]  # step, low, high, and the share of a row's peak that adds to the step
+
+_OFF: Rounding = (2.0**-40, -np.inf, np.inf, 0.0)
+_BY_ROW: Rounding = (MIN_SPAN / 127, -127.0, 127.0, 1 / 127)
+
+
+def roundings_of(
+    steps: Sequence[Step], target: Target, allocation: Allocation, ranges: Mapping[Site, Range]
+) -> dict[Place, Rounding]:
+    found, written = {}, {step.output for step in steps}
+    used = ranges_in_use(steps, target, allocation, ranges)
+    for step in steps:
+        format_ = allocation[step.name]
+        if format_.dynamic:
+            found[step.inputs[0], step.name] = _BY_ROW
+        elif format_.is_static and not format_.floating:
+            levels = target.levels(format_)
+            for tensor in filter(None, (*step.inputs, step.output)):
+                scale, zero = used[tensor, levels].grid(levels)
+                own = tensor in step.inputs and (_is_dense(step) or tensor not in written)
+                found[tensor, step.name if own else ""] = float(scale), levels.low - zero, levels.high - zero, 0.0
+    return found
 
 
 class Simulator:
-    def __init__(self, model: Model, steps: Sequence[Step], target: Target) -> None:
-        self._model, self._steps, self._target = model, steps, target
-        self._grids: dict[tuple[str, str], list[str]] = {}  # by tensor and reading step; no step means all readers
-        self._operands: dict[str, tuple[str, str]] = {}  # by layer: the inputs that take its weights and its bias
-        graph, written = Builder(model), {step.output for step in steps}
+    def __init__(self, model: Model, steps: Sequence[Step], fixed: Mapping[Place, Rounding] | None = None) -> None:
+        """With `fixed`, the activations are rounded in that one way, and only the weights can change."""
+        self._source, self._layers = model, [step.layer for step in steps if step.layer]
+        self._graph, self._fixed = Builder(model), fixed
+        self._settings: dict[Place, list[str]] = {}
+        self._operands = {
+            x.name: (self._graph.fresh("weight") if x.input else x.weight, x.bias and self._graph.fresh("bias"))
+            for x in self._layers
+        }
+        self.reads = {layer.name: layer.input for layer in self._layers}  # after its rounding
+        graph, written = self._graph, {step.output for step in steps if step.output}
         at_node = {step.node.name: step for step in steps if step.tensors and (not step.layer or step.layer.input)}
-        biased = {step.layer.output: step.layer for step in steps if step.layer and step.layer.bias}
-
-        def rounded(x: str, key: tuple[str, str], by_row: bool, output: str = "") -> str:
-            step, low, high, share = self._grids[key] = [graph.fresh("grid") for _ in _OFF]
-            if by_row:
-                step = graph.op(
-                    "Add", step, graph.op("Mul", graph.reduce("ReduceMax", graph.op("Abs", x), [-1]), share)
-                )
-            return graph.op(
-                "Mul", graph.op("Clip", graph.op("Round", graph.op("Div", x, step)), low, high), step, output=output
-            )
-
-        for layer in (step.layer for step in steps if step.layer):
-            own = graph.fresh("weight") if layer.input else layer.weight
-            self._operands[layer.name] = own, graph.fresh("bias") if layer.bias else ""
+        biased = {layer.output: layer for layer in self._layers if layer.bias}
         for node in model.nodes:
             names = {}
             if step := at_node.get(node.name):
-                dense = bool(step.layer and step.layer.kind == "dense")
-                names = {x: rounded(x, (x, step.name), dense) for x in step.inputs if dense or x not in written}
+                own = [x for x in step.inputs if (_is_dense(step) or x not in written) and self._rounds((x, step.name))]
+                names = {x: self._rounded(x, (x, step.name), _is_dense(step)) for x in own}
                 if step.layer:
+                    self.reads[step.name] = names.get(step.layer.input, step.layer.input)
                     names[step.layer.weight] = self._operands[step.name][0]
             if owner := biased.get(node.output[0]):
                 names[owner.bias] = self._operands[owner.name][1]
-            outputs = [graph.fresh("exact") if name and name in written else name for name in node.output]
+            outputs = [graph.fresh("exact") if x in written and self._rounds((x, "")) else x for x in node.output]
             graph.nodes.append(rewired(node, [names.get(name, name) for name in node.input], outputs))
             if outputs[0] != node.output[0]:
-                rounded(outputs[0], (node.output[0], ""), False, node.output[0])
+                self._rounded(outputs[0], (node.output[0], ""), False, node.output[0])
 
-        given = {
-            name: np.dtype(np.float32) for names in (*self._grids.values(), *self._operands.values()) for name in names
-        }
-        given |= {self._operands[s.name][0]: s.layer.array.dtype for s in steps if s.layer}
-        self.session = Session(cut(graph.finish(), model.outputs, given))
+        float32 = np.dtype(np.float32)
+        given = {name: float32 for names in (*self._settings.values(), *self._operands.values()) for name in names}
+        given |= {self._operands[layer.name][0]: layer.array.dtype for layer in self._layers}
+        self.model = cut(graph.finish(), model.outputs, given)
 
-    def settings(self, allocation: Allocation, encodings: Mapping[str, Encoding], ranges: Mapping[Site, Range]) -> Feed:
-        """What to feed the session, beside a sample, for it to compute as this allocation does."""
-        feed, grids = {}, dict.fromkeys(self._grids, _OFF)
-        used = ranges_in_use(self._steps, self._target, allocation, ranges)
-        for step in self._steps:
-            format_ = allocation[step.name]
-            if format_.dynamic:
-                grids[step.inputs[0], step.name] = _BY_ROW
-            elif format_.is_static and not format_.floating:
-                levels = self._target.levels(format_)
-                for tensor in filter(None, (*step.inputs, step.output)):
-                    scale, zero = used[tensor, levels].grid(levels)
-                    key = (tensor, step.name) if (tensor, step.name) in grids else (tensor, "")
-                    grids[key] = float(scale), levels.low - zero, levels.high - zero, 0.0
-            if layer := step.layer:
-                (weight, bias), encoding = self._operands[layer.name], encodings.get(layer.store)
-                values = layer.laid_out(encoding.values()) if encoding else layer.array
-                feed[weight] = np.ascontiguousarray(values, layer.array.dtype)
-                if bias:
-                    shift = encoding.bias_shift if encoding else None
-                    feed[bias] = self._model.weights[layer.bias] + (0 if shift is None else shift)
-        for key, names in self._grids.items():
-            feed |= {name: np.array(value, np.float32) for name, value in zip(names, grids[key], strict=True)}
+    def weights(self, encodings: Mapping[str, Encoding]) -> Feed:
+        """What to feed the model, beside a sample, for it to compute with these weights."""
+        feed = {}
+        for layer in self._layers:
+            (weight, bias), encoding = self._operands[layer.name], encodings.get(layer.store)
+            values = layer.laid_out(encoding.values()) if encoding else layer.array
+            feed[weight] = np.ascontiguousarray(values, layer.array.dtype)
+            if bias:
+                shift = encoding.bias_shift if encoding else None
+                feed[bias] = self._source.weights[layer.bias] + (0 if shift is None else shift)
         return feed
+
+    def settings(self, roundings: Mapping[Place, Rounding]) -> Feed:
+        """...and for it to round its activations in this way, unless that is fixed."""
+        return {
+            name: np.array(value, np.float32)
+            for place, names in self._settings.items()
+            for name, value in zip(names, roundings.get(place, _OFF), strict=True)
+        }
+
+    def _rounds(self, place: Place) -> bool:
+        return self._fixed is None or place in self._fixed
+
+    def _rounded(self, x: str, place: Place, by_row: bool, output: str = "") -> str:
+        graph = self._graph
+        if self._fixed is None:
+            step, low, high, share = self._settings[place] = [graph.fresh("grid") for _ in _OFF]
+        else:
+            step, low, high, share = (graph.constant(np.float32(value)) for value in self._fixed[place])
+            by_row = self._fixed[place] == _BY_ROW
+        if by_row:
+            step = graph.op("Add", step, graph.op("Mul", graph.reduce("ReduceMax", graph.op("Abs", x), [-1]), share))
+        codes = graph.op("Round", graph.op("Clip", graph.op("Div", x, step), low, high))
+        return graph.op("Mul", codes, step, output=output)
+
+
+def _is_dense(step: Step) -> bool:
+    return bool(step.layer and step.layer.kind == "dense")

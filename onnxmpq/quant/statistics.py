@@ -19,7 +19,8 @@ class Statistics:
 
     @classmethod
     def of(cls, values: Array, axis: int | None) -> Self:
-        rows = values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+        channels = 1 if axis is None else values.shape[axis]
+        rows = (values if axis is None else np.moveaxis(values, axis, 0)).reshape(channels, values.size // channels)
         with np.errstate(all="ignore"):  # a mask may overflow; `is_bounded` then keeps the tensor in float
             total, squares = rows @ np.ones(rows.shape[1], rows.dtype), np.einsum("ij,ij->i", rows, rows)
         low, high = rows.min(axis=1, initial=np.inf), rows.max(axis=1, initial=-np.inf)

@@ -11,16 +11,19 @@ from functools import partial
 
 import numpy as np
 
-from onnxmpq.autodiff.factors import input_rows
-from onnxmpq.autodiff.gradients import Gradients, Pass
-from onnxmpq.autodiff.probing import draws
+from onnxmpq.autodiff.factors import count_positions, input_rows
+from onnxmpq.autodiff.gradients import Pass
+from onnxmpq.autodiff.probing import draws, probed_gradients
 from onnxmpq.data.samples import Sample
-from onnxmpq.formats import Array
+from onnxmpq.formats import Array, Feed
 from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.graph.model import Model
 from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap
+from onnxmpq.quant.encoding import row_chunks
 
 VECTORS_PER_COLUMN, MIN_VECTORS = 8, 4096  # more positions than this add time and no accuracy
+VECTORS_PER_PRODUCT, PANEL = 384, 256
 GAIN_FLOOR, TABLE_GAIN_FLOOR = 0.1, 1.0  # × the mean gain; most rows of a table are never seen, yet will be used
 
 
@@ -33,15 +36,37 @@ class Curvature:
 
 
 def measure_curvature(
-    gradients: Gradients, metric: Metric, samples: Sequence[Sample], layers: Sequence[Layer]
+    model: Model, metric: Metric, samples: Sequence[Sample], layers: Sequence[Layer], example: Feed
 ) -> dict[str, Curvature]:
-    """By store. `gradients` must keep these layers' inputs, and want their outputs."""
+    """By store."""
     sums = {layer: _Sums(layer, len(samples)) for layer in layers}
-    for bundle in draws(gradients, metric, samples, "Measuring curvature") if sums else ():
-        list(pmap(partial(_Sums.add, bundle=bundle), sums.values()))
+    felt = [layer.output for layer in layers if layer.kind in ("dense", "embedding")]
+    gradients = probed_gradients(model, example, metric, felt, [layer.input for layer in layers])
+    for bundle in draws(gradients, metric, samples):
+        list(pmap(partial(_Sums.add, bundle=bundle), sorted(sums.values(), key=lambda x: -x.products.size)))
+    del gradients, bundle
     stores = by_store(layers)
     found = pmap(lambda sharers: _combined([sums.pop(layer) for layer in sharers]), stores.values())
     return {store: curvature for store, curvature in zip(stores, found, strict=True) if curvature}
+
+
+def moment_bytes(layer: Layer) -> int:
+    return 4 * layer.groups * layer.columns**2
+
+
+def add_products(products: Array, vectors: Array) -> None:
+    """Adds xᵀx for each group. A large matrix gets its lower triangle alone, in place."""
+    if len(products) > 1:
+        products += vectors.swapaxes(1, 2) @ vectors
+        return
+    for rows in row_chunks(products.shape[1], 1, PANEL):
+        products[0, rows, : rows.stop] += vectors[0, :, rows].T @ vectors[0, :, : rows.stop]
+
+
+def mirror(products: Array) -> None:
+    """Completes what `add_products` summed."""
+    for rows in row_chunks(products.shape[1], 1, PANEL):
+        products[:, : rows.start, rows] = products[:, rows, : rows.start].swapaxes(1, 2)
 
 
 class _Sums:
@@ -50,26 +75,26 @@ class _Sums:
         self.products = np.zeros((layer.groups, columns, columns), np.float32)
         self.total, self.count = np.zeros((layer.groups, columns)), 0
         self.gains = np.zeros(layer.rows)
-        self._per_draw = math.ceil(max(VECTORS_PER_COLUMN * columns, MIN_VECTORS) / samples)
+        self._per_draw = math.ceil(max(VECTORS_PER_COLUMN * columns, min(MIN_VECTORS, 128 * columns)) / samples)
         self._waiting: list[Array] = []
         self._rng = np.random.default_rng(0)
 
     def add(self, bundle: list[Pass]) -> None:
         for draw in bundle:
             self._waiting.append(self._vectors(draw))
-            if sum(vectors.shape[1] for vectors in self._waiting) >= max(self.products.shape[1] // 2, 512):
+            if sum(vectors.shape[1] for vectors in self._waiting) >= VECTORS_PER_PRODUCT:
                 self.flush()
 
     def flush(self) -> None:
         """A product is only efficient over many vectors at once."""
         if self._waiting:
             vectors, self._waiting = np.concatenate(self._waiting, axis=1), []
-            self.products += vectors.swapaxes(1, 2) @ vectors
+            add_products(self.products, vectors)
             self.total += vectors.sum(axis=1)
             self.count += vectors.shape[1]
 
     def _vectors(self, draw: Pass) -> Array:
-        layer, shape = self.layer, draw.shapes[self.layer.output]
+        layer = self.layer
         x, g = draw.values[layer.input], draw.grads.get(layer.output)
         if layer.kind == "embedding":
             if g is None:
@@ -77,20 +102,21 @@ class _Sums:
             g = g.reshape(x.size, -1)
             np.add.at(self.gains, x.ravel(), np.vecdot(g, g))
             return g[None, g.any(axis=1)]
-        positions = np.arange(math.prod(shape) // layer.rows)
+        positions = np.arange(count_positions(layer, x))
         if g is not None and layer.kind == "dense":
             g = g.reshape(-1, layer.rows)
             self.gains += np.einsum("ij,ij->j", g, g)
             positions = positions[g.any(axis=1)]
         if len(positions) > self._per_draw:
-            positions = self._rng.choice(positions, self._per_draw, replace=False)
-        return input_rows(layer, x, shape, positions) if len(positions) else self.products[:, :0]
+            positions = np.sort(self._rng.choice(positions, self._per_draw, replace=False))
+        return input_rows(layer, x, positions) if len(positions) else self.products[:, :0]
 
 
 def _combined(parts: list[_Sums]) -> Curvature | None:
     """One store's curvature. Each layer that reads it counts as much as a like change in it would cost."""
     for part in parts:
         part.flush()
+        mirror(part.products)
     count, first = sum(part.count for part in parts), parts[0]
     if not count or any(part.layer.groups != first.layer.groups for part in parts):
         return None

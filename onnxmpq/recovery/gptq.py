@@ -11,7 +11,6 @@ which is GPTQ's result from one Cholesky factor and no inverse. Where a bias can
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.linalg import cholesky
 
 from onnxmpq.formats import Array, Grid
 from onnxmpq.quant.encoding import Encoding, choose_scales, row_chunks
@@ -19,14 +18,18 @@ from onnxmpq.recovery.curvature import Curvature
 
 DAMPING = 0.3
 BLOCK = 16  # columns between two matrix products
+PANEL = 128
 PIECE = 1 << 20  # weights per pass
 
 
-def round_compensated(matrix: Array, grids: Sequence[Grid], curvature: Curvature, has_bias: bool) -> list[Encoding]:
+def round_compensated(
+    matrix: Array, grids: Sequence[Grid], curvature: Curvature, has_bias: bool, scales: Sequence[Array] = ()
+) -> list[Encoding]:
+    """The scales are chosen here, unless they are given."""
     groups, (rows, columns) = len(curvature.mean), matrix.shape
     order, feedback, mean, importance = _factorise(curvature, has_bias)
     by_row = np.repeat(importance, rows // groups, axis=0) if groups > 1 else importance
-    scales = choose_scales(matrix, grids, by_row, curvature.row_gains)
+    scales = scales or choose_scales(matrix, grids, by_row, curvature.row_gains)
     by_group = (len(grids), groups, rows // groups)
     codes, shifts = np.empty((*by_group, columns), np.int8), np.empty(by_group, np.float32)
     low, high = np.array([[grid.low, grid.high] for grid in grids], np.float32).T[..., None, None]
@@ -50,16 +53,35 @@ def _factorise(curvature: Curvature, has_bias: bool) -> tuple[Array, Array, Arra
     diagonal = np.maximum(h.diagonal(0, 1, 2) - mean**2, 0)
     size = np.maximum(diagonal.mean(axis=1, keepdims=True), 1e-30)
     order = np.argsort(-(diagonal / size).sum(axis=0), kind="stable")
-    back = order[::-1]
-    h = h.take(back, 1).take(back, 2)
-    h -= mean[:, back, None] * mean[:, None, back]
     # The fewer vectors per column H was summed from, the less its correlations are to be trusted.
     damping = 0.003 + DAMPING * len(order) / max(curvature.count, 1)
-    ridge = (damping * diagonal + 0.003 * size + 1e-4 * mean**2)[:, back]
-    np.einsum("gii->gi", h)[:] += ridge
-    factor = cholesky(h / size[..., None], lower=False, check_finite=False, overwrite_a=True)
-    factor /= factor.diagonal(0, 1, 2)[..., None].copy()
-    return order, np.ascontiguousarray(factor[:, ::-1, ::-1]), mean, diagonal / size + 1e-3
+    ridge, back = damping * diagonal + 0.003 * size + 1e-4 * mean**2, order[::-1]
+    work = np.empty_like(h)
+    for rows in row_chunks(
+        len(order), h.size // len(order)
+    ):  # a piece at a time, for H may be most of the memory in use
+        centred = h[:, back[rows]].take(back, 2) - mean[:, back[rows], None] * mean[:, None, back]
+        np.divide(centred, size[..., None], out=work[:, rows])
+    np.einsum("gii->gi", work)[:] += (ridge / size)[:, back]
+    if len(work) > 1:
+        work = np.linalg.cholesky(work, upper=True)
+    else:
+        _cholesky_in_place(work[0])
+    work /= work.diagonal(0, 1, 2)[..., None].copy()
+    flat, half = work.reshape(len(work), -1), work[0].size // 2
+    for part in row_chunks(half, len(work)):  # reverses both axes
+        near, far = flat[:, part], flat[:, ::-1][:, part]
+        near[:], far[:] = far.copy(), near.copy()
+    return order, work, mean, diagonal / size + 1e-3
+
+
+def _cholesky_in_place(h: Array) -> None:
+    """Leaves U, with UᵀU = H, in the upper triangle. LAPACK's wrappers would copy H, or hold the interpreter lock."""
+    for rows in row_chunks(len(h), 1, PANEL):
+        panel = h[rows, rows.start :]
+        panel -= h[: rows.start, rows].T @ h[: rows.start, rows.start :]
+        lower = np.linalg.cholesky(panel[:, : len(panel)].astype(np.float64))
+        panel[:] = np.linalg.inv(lower).astype(h.dtype) @ panel
 
 
 def _sweep(w: Array, feedback: Array, steps: Array, block_of: Array, low: Array, high: Array) -> Array:

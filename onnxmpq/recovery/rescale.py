@@ -12,6 +12,7 @@ from onnxmpq.formats import Array
 from onnxmpq.graph.builder import Builder
 from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, optional_input, rewired
+from onnxmpq.memory import shed
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.recovery.channels import Group
 
@@ -32,6 +33,7 @@ def choose_transform(group: Group, statistics: Mapping[str, Statistics], weight_
     shift = inputs[0].mean if group.shiftable else np.zeros(len(low))
     reach = np.maximum(high - shift, shift - low)
     weights = [_by_input_channel(reader) for reader in group.readers]
+    shed(sum(w.nbytes for w in weights))
     weights = [np.abs(w[:, :: -(-w.shape[1] // ROWS)]) for w in weights]
     weight_reach = np.max([w.max(axis=(1, 3)).ravel() for w in weights], axis=0)
     if not (reach.any() and weight_reach.any()):

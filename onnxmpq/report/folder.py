@@ -10,7 +10,9 @@ from pathlib import Path
 from onnxmpq.errors import InputError
 
 MODEL, CLOSEST, REPORT, ALLOCATION, TICKET = "model.onnx", "closest.onnx", "report.json", "allocation.json", "ticket.md"
-RESULT_FILES = (MODEL, f"{MODEL}.data", CLOSEST, REPORT, ALLOCATION, TICKET)
+PAGE, SUMMARY = "report.html", "report.md"
+TEXTS = (REPORT, ALLOCATION, TICKET, PAGE, SUMMARY)
+RESULT_FILES = (MODEL, f"{MODEL}.data", CLOSEST, *TEXTS)
 PREVIOUS = "previous"
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 FORMAT = 1
+_KEYS = {"float_model": "float", "class_": "class"}  # names that Python has taken
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Checked:
     value: float
     limit: float
     met: bool
+    confirmed: bool  # the whole confidence interval is inside the limit
+    upper: float | None  # the upper end of the value's confidence interval; None for a budget
+    samples_to_confirm: int | None  # about how many validation samples would bring `upper` inside the limit
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,13 @@ class LayerRecord:
     energy_mj: float | None
     sensitivity: float
     reason: str
+    kind: str
+    class_: str  # "critical", "moderate" or "low"
+    prices: dict[str, float]  # of each weight width that was on offer, such as "w4" or "w~3.5", and of "a8"
+    float_bytes: int
+    macs: int
+    moved_bytes: int  # weights, inputs and outputs, in one run
+    float_moved_bytes: int
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,8 @@ class SearchRecord:
     method: str
     evaluations: int
     seconds: float
-    front: list[dict[str, float]]
+    front: list[dict[str, float]]  # predicted "error", "bytes" and "latency_ms"
+    front_cost: str  # the one of those that the front trades against error
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,66 @@ class Recovery:
     error_after: float
     seconds: float
     kept: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    step: str
+    tried: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A file that was written and run on the tuning samples."""
+
+    step: str  # "baseline", "search", "adaround", ...
+    bytes: int
+    latency_ms: float | None  # predicted
+    error: float
+    guide: float  # the error in the prices' units, as `Recovery` has it
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # "critical layer", "activation outliers", "bimodal weights" or "heavy-tailed weights"
+    layer: str
+    detail: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class OwnMetric:
+    """The user's metric, on the validation samples."""
+
+    name: str
+    float_value: float
+    quantized_value: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    gmacs_per_s: dict[str, float]  # the peak, by format
+    gb_per_s: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An estimate of what a run holds, without the runtime's own overhead."""
+
+    float_weight_bytes: int
+    weight_bytes: int
+    activation_bytes: int  # the most that is live at once, in float
+
+
+@dataclass(frozen=True)
+class Provenance:
+    command: str
+    source: str  # the float model's file name
+    source_sha256: str
+    data_sha256: str  # of the samples used, as fed
+    model_sha256: str
 
 
 @dataclass(frozen=True)
@@ -88,7 +160,7 @@ class Report:
     predicted: Predicted
     checks: list[Checked]
     default_goal_relaxed: bool
-    would_do: dict[str, float]
+    would_do: dict[str, float]  # by "bytes", "latency_ms" or "energy_mj", or by goal: "error" or "drop"
     layers: list[LayerRecord]
     search: SearchRecord
     recovery: list[Recovery]
@@ -97,9 +169,18 @@ class Report:
     shapes: dict[str, list[int]]
     notes: list[str]
     versions: dict[str, str]
+    intervals: dict[str, list[float]]  # at 95%: of "error", and of "drop" where there is one
+    own_metric: OwnMetric | None
+    decisions: list[Decision]
+    attempts: list[Attempt]
+    findings: list[Finding]
+    opset: int
+    roofline: Roofline | None  # where the target states its peaks
+    memory: Memory
+    provenance: Provenance
 
     def to_dict(self) -> dict[str, Any]:
-        return document({"float" if key == "float_model" else key: value for key, value in asdict(self).items()})
+        return document(asdict(self, dict_factory=lambda items: {_KEYS.get(key, key): value for key, value in items}))
 
 
 def document(content: dict[str, Any]) -> dict[str, Any]:

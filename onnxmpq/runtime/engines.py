@@ -55,7 +55,9 @@ class _ProfiledSession:
     def __init__(self, model: Model, engine: OnnxRuntime) -> None:
         self._folder = tempfile.TemporaryDirectory()
         prefix = Path(self._folder.name) / "profile"
-        self._session = Session(model, provider=engine.provider, threads=engine.threads, profile_to=prefix)
+        self._session = Session(
+            model, provider=engine.provider, threads=engine.threads, profile_to=prefix, borrow=False
+        )
 
     def run(self, feed: Feed) -> object:
         return self._session.run(feed)
@@ -108,9 +110,7 @@ def import_openvino() -> ModuleType:
     try:
         import openvino
     except ImportError as error:
-        raise InputError(
-            'This target is measured in OpenVINO. Install it with `pip install ".[openvino]"` in the onnxmpq folder.'
-        ) from error
+        raise InputError.missing_extra("A target that is measured in OpenVINO", "openvino") from error
     finally:
         if withheld:
             del sys.modules[converter]

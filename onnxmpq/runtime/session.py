@@ -1,20 +1,30 @@
 """Sessions on one thread each. `parallel.pmap` runs several samples through one session at once."""
 
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from onnx import numpy_helper
+from onnx import helper, parser
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
+from onnxmpq import memory
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Array, Feed
-from onnxmpq.graph.model import Model, Seen, is_small, onnx_type
+from onnxmpq.graph.builder import Builder
+from onnxmpq.graph.model import Model, Seen, copied, onnx_type
+from onnxmpq.graph.save import save
 from onnxmpq.graph.surgery import cut
 
 CPU = "CPUExecutionProvider"
+GPUS = "CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"
+MAX_COPIED_BYTES, MIN_BORROWED_BYTES = 200_000_000, 100_000
 _FAILURES = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
 
 
@@ -23,7 +33,7 @@ class RuntimeRefusal(InputError):
 
 
 class Session:
-    """A file in stock onnxruntime, or a `Model` whose weights are handed over without being serialised."""
+    """A file in stock onnxruntime, or a `Model`. It pickles, to be opened anew on another machine."""
 
     def __init__(
         self,
@@ -34,7 +44,11 @@ class Session:
         provider: str = CPU,
         threads: int = 1,
         profile_to: Path | None = None,
+        borrow: bool = True,
     ) -> None:
+        """With `borrow`, a large `Model`'s weights are fed to each run. That is slower, but nothing is copied."""
+        self._reopen = model, {"optimise": optimise, "fuse_qdq": fuse_qdq, "borrow": borrow}
+        self._borrowed: Feed = {}
         if provider not in ort.get_available_providers():
             installed = ", ".join(ort.get_available_providers())
             raise InputError(f"onnxruntime has no {provider} here. Install its package, or choose one of {installed}.")
@@ -49,11 +63,12 @@ class Session:
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         if isinstance(model, Model):
-            large = {name: _value(array) for name, array in model.weights.items() if not is_small(array)}
-            options.add_external_initializers(list(large), list(large.values()))
-        source = model.skeleton().SerializeToString() if isinstance(model, Model) else str(model)
+            if borrow and (not optimise or sum(array.nbytes for array in model.weights.values()) > MAX_COPIED_BYTES):
+                model, self._borrowed = _with_weights_as_inputs(model)
+            save(model, model := self._own_folder() / "model.onnx", external=True)
+        memory.shed()
         try:
-            self.native = ort.InferenceSession(source, options, [provider], enable_fallback=False)
+            self.native = ort.InferenceSession(str(model), options, [provider], enable_fallback=False)
         except _FAILURES as error:
             raise RuntimeRefusal(
                 f"onnxruntime {ort.__version__} cannot load the model: {first_line(error)} "
@@ -61,17 +76,51 @@ class Session:
             ) from error
         if provider not in self.native.get_providers():
             raise InputError(f"onnxruntime could not start its {provider}. Check the device and its drivers.")
-        self.inputs = [value.name for value in self.native.get_inputs()]
+        self.inputs = [value.name for value in self.native.get_inputs() if value.name not in self._borrowed]
         self.outputs = [value.name for value in self.native.get_outputs()]
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
         try:
-            results = self.native.run(None, {name: feed[name] for name in self.inputs})
+            results = self.native.run(None, {name: feed[name] for name in self.inputs} | self._borrowed)
         except _FAILURES as error:
             raise RuntimeRefusal(
                 f"The model does not run on this data: {first_line(error)} Check the inputs' shapes and values."
             ) from error
         return {name: _as_array(result) for name, result in zip(self.outputs, results, strict=True)}
+
+    def __getstate__(self) -> tuple[Model | dict[str, bytes], dict[str, bool]]:
+        model, settings = self._reopen
+        if isinstance(model, Model):
+            return model, settings
+        return {file.name: file.read_bytes() for file in (model, *model.parent.glob(f"{model.name}.data"))}, settings
+
+    def __setstate__(self, state: tuple[Model | dict[str, bytes], dict[str, Any]]) -> None:
+        model, settings = state
+        if isinstance(model, Model):
+            Session.__init__(self, model, **settings)
+            return
+        folder = self._own_folder()
+        for name, content in model.items():
+            (folder / name).write_bytes(content)
+        Session.__init__(self, folder / next(iter(model)), **settings)
+
+    def _own_folder(self) -> Path:
+        """It lasts as long as the session, since onnxruntime maps the weights that it does not repack."""
+        folder = tempfile.mkdtemp(prefix="onnxmpq-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+
+@cache
+def accelerator() -> str:
+    """A GPU's provider, if one is installed and starts; else the CPU's."""
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[1] x) => (float[1] y) { y = Relu (x) }'
+    proto = parser.parse_model(text)
+    for provider in filter(ort.get_available_providers().__contains__, GPUS):
+        with suppress(InputError, RuntimeError):
+            Session(Model(proto, [], {}), provider=provider)
+            return provider
+    return CPU
 
 
 def trace(model: Model, feed: Feed) -> dict[str, Seen]:
@@ -82,14 +131,20 @@ def trace(model: Model, feed: Feed) -> dict[str, Seen]:
     return {name: Seen(value.shape, value.dtype) for name, value in values.items()}
 
 
-def _value(array: Array) -> ort.OrtValue:
-    if array.dtype.kind != "V":
-        return ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
-    # A type that numpy lacks, such as bfloat16 or int4: onnxruntime reads the packed bytes from the buffer's start.
-    buffer = np.zeros(array.shape, f"u{array.itemsize}")
-    packed = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
-    buffer.reshape(-1).view(np.uint8)[: len(packed)] = packed
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(buffer, onnx_type(array.dtype))
+def _with_weights_as_inputs(model: Model) -> tuple[Model, Feed]:
+    graph, feed = Builder(model), {}
+    for name, array in model.weights.items():
+        if array.nbytes < MIN_BORROWED_BYTES or array.dtype.kind not in "fiu" or name in model.outputs:
+            continue
+        if array.ndim == 2 and np.isfortran(array):  # onnxruntime fuses the Transpose into the product that reads it
+            feed[given := graph.fresh("transposed")] = array.T
+            graph.op("Transpose", given, perm=[1, 0], output=name)
+        else:
+            feed[name] = memory.spilled(np.ascontiguousarray(array))
+    shell, gone = copied(model.shell), {*feed, *(node.output[0] for node in graph.nodes)}
+    shell.graph.input.extend(helper.make_tensor_value_info(k, onnx_type(x.dtype), x.shape) for k, x in feed.items())
+    weights = {name: array for name, array in model.weights.items() if name not in gone}
+    return Model(shell, [*graph.nodes, *model.nodes], weights), feed
 
 
 def _as_array(result: Any) -> Array:

@@ -12,6 +12,7 @@ from onnxmpq.runtime.engines import Runner
 MIN_ROUNDS, MAX_ROUNDS = 5, 15
 SECONDS = 1.0  # after which no more rounds start
 TURN_SECONDS = 0.005  # a model keeps the core this long, so that it runs on warm caches as it will when deployed
+LONG_SECONDS = 0.015  # a run this long warms the caches itself
 
 
 def take_turns(runners: Sequence[Runner], feed: Feed, seconds: float = SECONDS) -> Array:
@@ -25,7 +26,7 @@ def take_turns(runners: Sequence[Runner], feed: Feed, seconds: float = SECONDS) 
 
 def _turn(runner: Runner, feed: Feed) -> float:
     times: list[float] = []
-    while len(times) < 2 or (sum(times) < TURN_SECONDS and len(times) < 20):
+    while sum(times) < (LONG_SECONDS if len(times) < 2 else TURN_SECONDS) and len(times) < 20:
         start = time.perf_counter()
         runner.run(feed)
         times.append(time.perf_counter() - start)
@@ -39,8 +40,9 @@ class Timing:
     noise: float  # how far the ratio of the two may be off, as a share of it
 
 
-def time_against(source: Runner, candidate: Runner, feed: Feed) -> Timing:
-    turns = take_turns([source, candidate], feed)
+def time_against(source: Runner, candidate: Runner, feed: Feed, closely: bool) -> Timing:
+    """A budget is worth timing `closely`; to tell faster from slower takes less."""
+    turns = take_turns([source, candidate], feed, SECONDS if closely else SECONDS / 4)
     ratios = turns[:, 1] / turns[:, 0]
     ratio, float_ms = float(np.median(ratios)), float(np.median(turns[:, 0]))
     # About two standard errors of a median, from the median deviation, which one interruption does not move.

@@ -25,6 +25,16 @@ def best_per_unit(problem: Problem, scores: Array) -> Array:
     return np.minimum.reduceat(indices, problem.first, axis=-1)
 
 
+def trade_offs(problem: Problem, cost: str, count: int = 32) -> Array:
+    """A stack of choices, from the least `cost` to the least error: each makes error + λ·cost least, for its own λ."""
+    if not len(problem.unit):
+        return problem.first[None]
+    marginal = marginal_costs(problem)
+    scale = max(np.median(np.abs(marginal["error"])), 1e-12) / max(np.median(marginal[cost]), 1e-12)
+    rates = scale * np.geomspace(1e-2, 1e3, count)[:, None]
+    return problem.tied(best_per_unit(problem, marginal["error"] + rates * marginal[cost]))
+
+
 class Repair:
     """Brings choices inside the limits, by the moves that give up the least `value` for what they save."""
 

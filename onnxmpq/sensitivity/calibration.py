@@ -1,25 +1,30 @@
 """Streaming statistics of activations. Memory holds a few numbers per channel, however many samples pass."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
-from onnxmpq.parallel import pmap
+from onnxmpq.parallel import pmap, shards, spread
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.runtime.session import Session
 
 
-def calibrate(model: Model, axes: Mapping[str, int | None], samples: Sequence[Sample]) -> dict[str, Statistics]:
-    """Statistics of each tensor in `axes`, per channel along the given axis or, for None, as a whole."""
+def calibrate(model: Model, axes: Mapping[str, int | None], *sets: Sequence[Sample]) -> list[dict[str, Statistics]]:
+    """For each set of samples: statistics of each tensor in `axes`, per channel along that axis or, for None, whole."""
     if not axes:
-        return {}
-    session = Session(cut(model, axes))
+        return [{} for _ in sets]
+    observe = partial(_observe, Session(cut(model, axes)), axes)
+    return [reduce(merged, spread(observe, shards(samples), "Calibrating")) for samples in sets]
 
-    def observe(sample: Sample) -> dict[str, Statistics]:
+
+def merged(first: Mapping[str, Statistics], second: Mapping[str, Statistics]) -> dict[str, Statistics]:
+    return {name: statistics + second[name] for name, statistics in first.items()}
+
+
+def _observe(session: Session, axes: Mapping[str, int | None], samples: Sequence[Sample]) -> dict[str, Statistics]:
+    def one(sample: Sample) -> dict[str, Statistics]:
         return {name: Statistics.of(values, axes[name]) for name, values in session.run(sample.feed).items()}
 
-    totals: dict[str, Statistics] = {}
-    for seen in pmap(observe, samples, "Calibrating"):
-        totals = {name: totals[name] + new for name, new in seen.items()} if totals else seen
-    return totals
+    return reduce(merged, pmap(one, samples))

@@ -4,8 +4,10 @@ With g the gradient that a random probe of the metric's curvature leaves at a te
 ½·mean over draws of (g·δ)². For weights, g·δ = ⟨weight gradient, δW⟩, so one gradient prices all the formats.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -16,8 +18,9 @@ from onnxmpq.autodiff.probing import draws
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Grid, Site
 from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.memory import shed
 from onnxmpq.metrics import Metric
-from onnxmpq.parallel import pmap
+from onnxmpq.parallel import pmap, shards, spread
 from onnxmpq.quant.encoding import Encoding, Range, rounded_by_row, row_chunks
 from onnxmpq.sensitivity.prices import Prices
 from onnxmpq.sensitivity.ranges import RangeHistogram
@@ -34,57 +37,101 @@ def price_by_gradient(
     seen: Mapping[Site, Range],
     fixed: Mapping[Site, Range],
     dynamic: Collection[str],
+    repeats: int,
 ) -> Prices:
     """Prices for the stores in `encodings` and the tensors in `seen` and `dynamic`, where the gradient reaches them.
 
-    Each tensor gets the cheapest range inside the one that was `seen`, unless its range is `fixed`.
+    Each tensor gets the cheapest range inside the one that was `seen`, unless its range is `fixed`. Each sample
+    is probed `repeats` times.
     """
     stores = {
-        store: _WeightPrices(sharers, encodings[store])
+        store: _Store(sharers, encodings[store])
         for store, sharers in by_store(layers).items()
         if encodings.get(store) and all(layer.output in gradients.reached for layer in sharers)
     }
-    histograms = {name: RangeHistogram(range_) for (name, _), range_ in seen.items() if name in gradients.reached}
-    by_row: dict[str, list[float]] = {name: [] for name in dynamic if name in gradients.reached}
+    ranges = {name: range_ for (name, _), range_ in seen.items() if name in gradients.reached}
+    dynamic = [name for name in dynamic if name in gradients.reached]
+    if not (stores or ranges or dynamic):
+        return Prices()
+    jobs = [(turn, shard) for turn in range(repeats) for shard in shards(samples)]
+    parts = list(spread(partial(_sums, gradients, metric, stores, ranges, dynamic), jobs, "Pricing formats"))
+    count, sites = repeats * len(samples), [site for site in seen if site[0] in ranges]
+
+    def cheapest(site: Site) -> tuple[Range, float]:
+        sums = [row for part in parts for row in part.histograms[site[0]].sums]
+        return RangeHistogram(ranges[site[0]], sums).price(site[1], fixed.get(site))
+
+    best = dict(zip(sites, pmap(cheapest, sites), strict=True))
+    return Prices(
+        {
+            name: store.prices(np.sum([part.weights[name] for part in parts], axis=0) / count)
+            for name, store in stores.items()
+        },
+        {site: range_ for site, (range_, _) in best.items()},
+        {site: price for site, (_, price) in best.items()},
+        {name: sum(part.dynamic[name] for part in parts) / count for name in dynamic},
+    )
+
+
+class _Sums(NamedTuple):
+    weights: dict[str, Array]
+    histograms: dict[str, RangeHistogram]
+    dynamic: dict[str, float]
+
+
+def _sums(
+    gradients: Gradients,
+    metric: Metric,
+    stores: Mapping[str, "_Store"],
+    ranges: Mapping[str, Range],
+    dynamic: Collection[str],
+    job: tuple[int, Sequence[Sample]],
+) -> _Sums:
+    sums = _Sums(
+        {name: np.zeros(len(store.encodings)) for name, store in stores.items()},
+        {name: RangeHistogram(range_) for name, range_ in ranges.items()},
+        dict.fromkeys(dynamic, 0.0),
+    )
+
+    def add_store(name: str, bundle: list[Pass]) -> None:
+        sums.weights[name] += stores[name].costs(bundle)
 
     def add_activation(name: str, bundle: list[Pass]) -> None:
         for draw in bundle:
             x, g = draw.values[name], draw.grads[name]
-            if name in histograms:
-                histograms[name].add(x, g)
-            if name in by_row:
-                by_row[name].append(0.5 * float(np.square(np.vecdot(g, rounded_by_row(x) - x)).sum()))
+            if name in ranges:
+                sums.histograms[name].add(x, g)
+            if name in dynamic:
+                sums.dynamic[name] += 0.5 * float(np.square(np.vecdot(g, rounded_by_row(x) - x)).sum())
 
-    if stores or histograms or by_row:
-        for bundle in draws(gradients, metric, samples, "Pricing formats"):
-            jobs: list[Callable[[], None]] = [partial(store.add, bundle) for store in stores.values()]
-            jobs += [partial(add_activation, name, bundle) for name in {*histograms, *by_row}]
-            list(pmap(lambda job: job(), jobs))
-    sites = [site for site in seen if site[0] in histograms]
-    best = dict(zip(sites, pmap(lambda site: histograms[site[0]].price(site[1], fixed.get(site)), sites), strict=True))
-    return Prices(
-        {name: store.prices(len(samples)) for name, store in stores.items()},
-        {name: range_ for name, (range_, _) in best.items()},
-        {name: price for name, (_, price) in best.items()},
-        {name: float(np.mean(prices)) for name, prices in by_row.items()},
-    )
+    for bundle in draws(gradients, metric, job[1], turn=job[0]):
+        tasks = [partial(add_store, name, bundle) for name in sorted(stores, key=lambda name: -stores[name].size)]
+        tasks += [partial(add_activation, name, bundle) for name in {*ranges, *dynamic}]
+        list(pmap(operator.call, tasks))
+    return sums
 
 
-class _WeightPrices:
-    """Sums (g·δ)² over draws, for each encoding of one store."""
+class _Store:
+    """One store's weights, and its encodings."""
 
     def __init__(self, layers: Sequence[Layer], encodings: Sequence[Encoding]) -> None:
-        self.layers, self.encodings, self.matrix = layers, encodings, layers[0].matrix
-        self.whole, self.by_row = np.zeros((2, len(encodings)))
+        self.layers, self.encodings, self.size = layers, encodings, layers[0].array.size
 
-    def add(self, bundle: list[Pass]) -> None:
+    @cached_property
+    def matrix(self) -> Array:
+        return self.layers[0].matrix
+
+    def costs(self, bundle: list[Pass]) -> Array:
+        """Σ ½(g·δ)² over the draws, for each encoding.
+
+        Leaving out the terms between rows gives a steadier estimate, but misses errors that line up. Take both.
+        """
         terms = sum(self._terms(layer, bundle) for layer in self.layers)
-        self.whole += np.square(np.sum(terms, axis=0, dtype=np.float64)).sum(axis=1)
-        self.by_row += np.square(terms, dtype=np.float64).sum(axis=(0, 2))
+        shed(self.size * len(self.encodings))
+        whole = np.square(np.sum(terms, axis=0, dtype=np.float64)).sum(axis=1)
+        return 0.25 * (whole + np.square(terms, dtype=np.float64).sum(axis=(0, 2)))
 
-    def prices(self, count: int) -> dict[Grid, float]:
-        """Leaving out the terms between rows gives a steadier estimate, but misses errors that line up. Take both."""
-        prices = 0.25 * (self.whole + self.by_row) / count
+    def prices(self, prices: Array) -> dict[Grid, float]:
         bits, coded = np.array([(e.grid.bits, e.grid.coded) for e in self.encodings]).T
         if np.count_nonzero(ladder := (coded > 0) & (prices > 0)) > 4:  # on a smooth curve, but for the noise
             prices[ladder] = np.exp(Polynomial.fit(bits[ladder], np.log(prices[ladder]), 3)(bits[ladder]))

@@ -32,7 +32,7 @@ def price_by_measuring(
     traced: Mapping[str, Seen],
     metric: Metric,
     samples: Sequence[Sample],
-    references: Sequence[Feed],
+    references: Sequence[Sample],
     layers: Sequence[Layer],
     encodings: Mapping[str, Sequence[Encoding]],
     ranges: Mapping[Site, Range],
@@ -50,7 +50,7 @@ def price_by_measuring(
         before = Session(cut(model, border)) if border else None
 
         def run(index: int) -> list[Tally]:
-            feed, reference = samples[index].feed, references[index]
+            feed, reference = samples[index].feed, references[index].feed
             values = feed | (before.run(feed) if before else {})
             return [metric.compare(reference, reference | after.run(values | change(values))) for change in changes]
 

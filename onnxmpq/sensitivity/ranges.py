@@ -4,6 +4,7 @@
 price any range at any width, with the errors that add up across positions, such as a faint channel rounded to zero.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,24 +18,24 @@ PIECE = 1 << 16  # values per pass, so that temporaries stay in cache
 
 
 class RangeHistogram:
-    def __init__(self, seen: Range) -> None:
+    def __init__(self, seen: Range, sums: Iterable[Array] = ()) -> None:
         self.seen = seen
         self._width = max(seen.high - seen.low, MIN_SPAN) / (BINS - 2)
         self._zero = int(np.ceil(-seen.low / self._width))  # zero is a bin's centre, since it is always exact
-        self._sums: list[Array] = []
+        self.sums = list(sums)  # by draw
 
     def add(self, x: Array, g: Array) -> None:
         x, g, sums = x.ravel(), g.ravel(), np.zeros(BINS)
         for start in range(0, len(x), PIECE):
             place = x[start : start + PIECE] * np.float32(1 / self._width) + np.float32(self._zero + 0.5)
             sums += np.bincount(np.clip(place, 0, BINS - 1, out=place).astype(np.intp), g[start : start + PIECE], BINS)
-        self._sums.append(sums.astype(np.float32))
+        self.sums.append(sums.astype(np.float32))
 
     def price(self, levels: Levels, fixed: Range | None = None) -> tuple[Range, float]:
         """The cheapest range, unless one is `fixed`, and its price. The two ends are searched in turn."""
         if levels.bits > 8:  # finer than the bins; it needs no clipping, and errs a quarter as much for each bit
             return self.seen, self.price(replace(levels, bits=8), self.seen)[1] / 4 ** (levels.bits - 8)
-        sums = np.stack(self._sums)
+        sums = np.stack(self.sums)
         used = np.flatnonzero(sums.any(axis=0))
         sums, centres = sums[:, used], ((used - self._zero) * self._width).astype(np.float32)
         spread = np.square(sums, dtype=np.float64).mean(axis=0)

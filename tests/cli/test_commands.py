@@ -80,7 +80,7 @@ def test_a_miss_exits_3_and_sets_the_earlier_result_aside():
     earlier, result = contents("out"), call(f"{QUANTIZE} --max-size 1%")
     assert result.exit_code == 3
     assert "smallest size that can be reached" in result.stderr
-    assert contents("out").keys() == {"closest.onnx", "ticket.md", "report.json", "allocation.json"}
+    assert contents("out").keys() == {"closest.onnx", "ticket.md", "report.json", "allocation.json", "report.html", "report.md"}
     assert contents("out/previous") == earlier
     assert r"\<b\>a\|b\</b\>\\x1b" in Path("out/ticket.md").read_text("utf-8")
     assert call(QUANTIZE).exit_code == 0
@@ -96,7 +96,7 @@ def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
     earlier = contents("out")
     monkeypatch.setattr(shutil, "copyfile", half_a_copy)
     assert call(f"{QUANTIZE} --max-size 20%").exit_code == 2
-    assert (contents("out"), len(list(Path("out").iterdir()))) == (earlier, 3)
+    assert (contents("out"), len(list(Path("out").iterdir()))) == (earlier, 5)
 
 
 def test_someone_elses_model_is_not_replaced():

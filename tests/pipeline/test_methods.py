@@ -29,7 +29,8 @@ def test_the_simulator_and_the_prices_foretell_the_real_file(subject_of, tmp_pat
     ]
     mixtures = [np.choose(rng.integers(4, size=len(styles[0])), styles) for _ in range(3)]
     for choice in menu.problem.tied(np.stack(styles + mixtures)):
-        trial = bench.write(study.base, menu.allocation(choice), study.encodings, study.prices.ranges)
+        encodings = study.encodings_for(menu.allocation(choice), deployment.steps, deployment.target)
+        trial = bench.write(study.base, menu.allocation(choice), encodings, study.prices.ranges)
         assert methods.error(choice) == pytest.approx(trial.tuning.guide, rel=0.3)
         assert 1 / 5 < menu.problem.totals(choice)["error"] / trial.tuning.guide < 5
 

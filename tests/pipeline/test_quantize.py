@@ -83,7 +83,7 @@ def test_latency_energy_and_size_budgets_hold_together(search, monkeypatch):
 
 def test_an_impossible_budget_names_one_that_works(tmp_path):
     missed = quantize(mlp(), max_size="1kB", max_error=10, out=tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == {"closest.onnx", "ticket.md", "report.json", "allocation.json"}
+    assert {file.name for file in tmp_path.iterdir()} >= {"closest.onnx", "ticket.md", "report.json", "allocation.json"}
     with pytest.raises(InputError, match="smallest size that can be reached") as refusal:
         missed.model  # noqa: B018
     assert quantize(mlp(), max_size=str(refusal.value).split("--max-size ")[1].rstrip(")."), max_error=10).met

@@ -5,7 +5,7 @@ from graphs import build, cnn, inputs_for, normal, run, sqnr_db, transformer
 import onnxmpq
 from onnxmpq.formats import Grid
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.calibrated import calibrated
+from onnxmpq.pipeline.calibrated import Calibration
 from onnxmpq.pipeline.study import Wanted, study
 from onnxmpq.recovery.channels import find_groups
 from onnxmpq.recovery.curvature import Curvature
@@ -49,13 +49,8 @@ def test_a_rounding_does_not_depend_on_which_other_grids_are_wanted():
 
 def test_compensation_lowers_the_held_out_error_of_every_kind_of_convolution(subject_of):
     subject = subject_of(cnn())
-    (base,), wanted = (
-        calibrated(subject, [load_target("cpu")], None),
-        Wanted({x.store: {Grid(3)} for x in subject.layers}),
-    )
-    nearest, compensated = (
-        study(subject, base, wanted, compensate=flag, measure=False).prices.weights for flag in (False, True)
-    )
+    base, wanted = Calibration(subject, [load_target("cpu")]).plain, Wanted({x.store: {Grid(3)} for x in subject.layers})
+    nearest, compensated = (study(subject, base, wanted, how).prices.weights for how in ("plain", "compensated"))
     assert all(compensated[store][Grid(3)] < nearest[store][Grid(3)] for store in nearest)
 
 
@@ -73,10 +68,10 @@ def test_any_rescaling_of_the_groups_leaves_the_function_unchanged(subject_of, s
 
 def test_rescaled_statistics_are_those_of_the_rescaled_model(subject_of):
     subject = subject_of(transformer(), 32)
-    _, base = calibrated(subject, [load_target("cpu")], 8)
+    base = Calibration(subject, [load_target("cpu")]).rescaled(8)
     for name, seen in calibrate(
         base.model, {x.input: -1 for x in base.layers[1:]}, subject.samples.calibration
-    ).items():
+    )[0].items():
         np.testing.assert_allclose(base.statistics[name].high, seen.high, rtol=1e-3, atol=1e-3)
 
 
@@ -86,6 +81,7 @@ def test_equalising_rescues_a_cnn_whose_channels_differ_in_size():
     model = build(
         text, wa=normal(16, 4, 3, 3) * gain[:, None, None, None], wb=normal(16, 16, 3, 3) / gain[:, None, None]
     )
-    step = onnxmpq.quantize(model, inputs_for(model, 64), target="nvidia-t4").report.recovery[0]
+    steps = onnxmpq.quantize(model, inputs_for(model, 64), target="nvidia-t4").report.recovery
+    step = next(step for step in steps if step.step == "rescaling")
     assert (step.step, step.kept) == ("rescaling", True)
     assert step.error_after < step.error_before / 10

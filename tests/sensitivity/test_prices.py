@@ -88,7 +88,7 @@ def test_calibration_is_exact_and_its_memory_does_not_grow():
     samples, peaks = [Sample(index, lambda i: {"x": x[i : i + 1]}) for index in range(len(x))], []
     for count in 40, 400:
         tracemalloc.start()
-        seen = calibrate(model, {"x": 1, "a1": 1}, samples[:count])["x"]
+        seen = calibrate(model, {"x": 1, "a1": 1}, samples[:count])[0]["x"]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 2 * peaks[0]

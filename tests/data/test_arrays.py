@@ -1,21 +1,26 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from graphs import normal
 
 from onnxmpq import InputError
+from onnxmpq.data.dataset import Dataset
 from onnxmpq.data.feeds import Input
 from onnxmpq.data.labels import labelled
 from onnxmpq.data.samples import Sample, split
-from onnxmpq.data.sources import read_samples
 
 X = normal(8, 3)
 ONE = [Input("x", np.dtype(np.float32), (None, 3))]
 
 
+def read(data, inputs):
+    return sorted(Dataset(data).samples(inputs, None, dict, 8, 0), key=lambda sample: sample.index)
+
+
 def stacked(data, tmp_path, inputs=ONE):
-    return np.concatenate([sample.feed["x"] for sample in read_samples(data, inputs, tmp_path, 8)])
+    return np.concatenate([sample.feed["x"] for sample in read(data, inputs)])
 
 
 def saved(path, writer, *arrays, **named):
@@ -25,9 +30,17 @@ def saved(path, writer, *arrays, **named):
 
 def as_folder(path):
     for index, row in enumerate(X):
-        np.savez(path / f"{index}.npz", x=row[None])
+        np.savez(path / f"{index * 3}.npz", x=row[None])
     for stray in "notes.txt", "._0.npz":
         (path / stray).write_text("not a sample")
+    return path
+
+
+def as_test_data_sets(path):
+    for index, row in enumerate(X):
+        (folder := path / f"test_data_set_{index * 3}").mkdir()
+        onnx.save_tensor(onnx.numpy_helper.from_array(row[None]), folder / "input_0.pb")
+        (folder / "output_0.pb").write_text("never read")
     return path
 
 
@@ -43,6 +56,7 @@ def as_folder(path):
         lambda path: saved(path / "a.npz", np.savez, X.astype(">f4")),
         lambda path: str(saved(path / "a.npz", np.savez_compressed, x=X, spare=np.array([None]))),
         as_folder,
+        as_test_data_sets,
     ],
 )
 def test_every_form_gives_the_same_samples(tmp_path, make):
@@ -50,7 +64,7 @@ def test_every_form_gives_the_same_samples(tmp_path, make):
 
 
 def test_a_fixed_batch_takes_that_many_rows(tmp_path):
-    samples = read_samples(X, [Input("x", np.dtype(np.float32), (3, 3))], tmp_path, 8)
+    samples = read(X, [Input("x", np.dtype(np.float32), (3, 3))])
     assert [sample.feed["x"].tolist() for sample in samples] == [X[:3].tolist(), X[3:6].tolist()]
 
 
@@ -87,7 +101,7 @@ def test_no_sample_serves_two_purposes():
 
 def labels_in(text, tmp_path):
     (path := tmp_path / "labels.csv").write_text(text, "utf-8", newline="")
-    return [int(sample.labels[0]) for sample in labelled([Sample(i, dict) for i in range(3)], path, [1] * 3)]
+    return [int(sample.labels[0]) for sample in labelled([Sample(i, dict) for i in range(3)], path, [1] * 3, [], {})]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,35 @@
+"""The Python API. It mirrors the commands, and never prints or exits."""
+
+from onnxmpq.api.analysis import compare, diagnose, inspect, profile, sweep
+from onnxmpq.api.options import Options
+from onnxmpq.api.quantization import Result, demo, quantize, quantize_many
+from onnxmpq.api.releases import audit, get_release, list_releases, show_release
+from onnxmpq.hardware.target import list_targets
+from onnxmpq.hardware.target import load_target as show_target
+from onnxmpq.metrics import UserMetric
+from onnxmpq.registry import Release
+from onnxmpq.report.document import Document
+from onnxmpq.report.records import Report
+
+__all__ = [
+    "Document",
+    "Options",
+    "Release",
+    "Report",
+    "Result",
+    "UserMetric",
+    "audit",
+    "compare",
+    "demo",
+    "diagnose",
+    "get_release",
+    "inspect",
+    "list_releases",
+    "list_targets",
+    "profile",
+    "quantize",
+    "quantize_many",
+    "show_release",
+    "show_target",
+    "sweep",
+]

@@ -1,0 +1,157 @@
+"""Look at a model without releasing one: its layers, what they tolerate, and what they cost."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from onnxmpq.api.arguments import WIDTHS, PathLike, check_choices, checked_widths, open_cache, scratch_folder
+from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.data.labels import Labels
+from onnxmpq.errors import InputError
+from onnxmpq.goals import Goals
+from onnxmpq.hardware.schema import Tabled
+from onnxmpq.hardware.target import TargetLike, load_target
+from onnxmpq.metrics import Task
+from onnxmpq.pipeline import diagnosis, inspection
+from onnxmpq.pipeline.deployment import Shapes
+from onnxmpq.pipeline.diagnosis import DiagnosisMethod, DiagnosisMetric
+from onnxmpq.pipeline.judgement import judgement
+from onnxmpq.pipeline.offer import Restrictions
+from onnxmpq.pipeline.request import Effort, Request
+from onnxmpq.pipeline.subject import ModelLike, open_model, prepare
+from onnxmpq.pipeline.sweep import sweep as run_sweep
+from onnxmpq.report import folder
+from onnxmpq.report.document import Document
+from onnxmpq.runtime.cluster import on_cluster
+from onnxmpq.search.index import DEFAULT_DELTA
+
+DIAGNOSIS_SAMPLES, COMPARED_SAMPLES = 64, 256
+
+
+def inspect(
+    model: ModelLike,
+    *,
+    target: TargetLike = "cpu",
+    shape: Shapes | None = None,
+    provider: str | None = None,
+    threads: int | None = None,
+) -> Document:
+    """The layers, and what each costs in each format of the target. Needs no data."""
+    with scratch_folder() as scratch:
+        found = inspection.inspect(open_model(model, scratch), load_target(target, provider, threads), shape or {})
+    return Document("inspection", found)
+
+
+def diagnose(
+    model: ModelLike,
+    data: Data,
+    *,
+    out: PathLike | None = None,
+    preprocess: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    task: Task | None = None,
+    method: DiagnosisMethod = "gradient",
+    metric: DiagnosisMetric | None = None,
+    bits: Collection[int] | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    cluster: str | None = None,
+) -> Document:
+    """The error that each layer's weights cost alone at each width, and its input alone at 8 bits."""
+    check_choices(task=(task, Task), method=(method, DiagnosisMethod), metric=(metric, DiagnosisMetric))
+    widths = checked_widths(bits) or WIDTHS
+    with scratch_folder(out) as scratch, on_cluster(cluster):
+        limit = DIAGNOSIS_SAMPLES if samples is None else samples
+        dataset = Dataset(data, None, preprocess, tokenizer)
+        subject = prepare(open_model(model, scratch), dataset, task=task, samples=limit, seed=seed, hold_out=False)
+        return _saved(Document("diagnosis", diagnosis.diagnose(subject, method, metric, widths)), out)
+
+
+def sweep(
+    model: ModelLike,
+    data: Data,
+    *,
+    out: PathLike | None = None,
+    val_data: Data | None = None,
+    labels: Labels | None = None,
+    preprocess: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    task: Task | None = None,
+    target: TargetLike = "cpu",
+    effort: Effort = "default",
+    delta: float = DEFAULT_DELTA,
+    shape: Shapes | None = None,
+    provider: str | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    samples: int | None = None,
+    cluster: str | None = None,
+    cache: bool | PathLike = True,
+    cache_size: str | int | None = None,
+) -> Document:
+    """Every uniform width beside the mixed Pareto front, with QuIDE's index and the knee."""
+    check_choices(task=(task, Task), effort=(effort, Effort))
+    targets, goals = [load_target(target, provider, threads)], Goals(rewards_size=True)
+    request = Request(targets, goals, Restrictions(both_storages=True), shape or {}, effort, delta=delta, seed=seed)
+    with scratch_folder(out) as scratch, on_cluster(cluster):
+        subject = prepare(
+            open_model(model, scratch),
+            Dataset(data, labels, preprocess, tokenizer),
+            val_data=val_data,
+            task=task,
+            samples=samples,
+            seed=seed,
+            cache=open_cache(cache, cache_size),
+        )
+        return _saved(Document("sweep", run_sweep(subject, request, scratch)), out)
+
+
+def compare(
+    model: ModelLike,
+    other: ModelLike,
+    data: Data,
+    *,
+    labels: Labels | None = None,
+    preprocess: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    task: Task | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+) -> Document:
+    """Judge `other`, a quantized form of `model` from any tool, and name the layers where its error enters."""
+    check_choices(task=(task, Task))
+    with scratch_folder() as scratch:
+        source, rival = open_model(model, scratch), open_model(other, scratch)
+        dataset, limit = Dataset(data, labels, preprocess, tokenizer), COMPARED_SAMPLES if samples is None else samples
+        subject = prepare(source, dataset, task=task, samples=limit, seed=seed, hold_out=False)
+        return Document("judgement", judgement(subject, rival))
+
+
+def profile(
+    models: Sequence[ModelLike],
+    out: PathLike,
+    *,
+    target: TargetLike = "cpu",
+    shape: Shapes | None = None,
+    provider: str | None = None,
+    threads: int | None = None,
+) -> Path:
+    """Time `models` on this machine, and write a target file that predicts other models' latency on it."""
+    path, base = Path(out), load_target(target, provider, threads)
+    if path.suffix != ".toml" or path.is_dir() or not models:
+        raise InputError(
+            "Profiling takes one or more models, and writes a target file. Give --out a name that ends in .toml."
+        )
+    if path.exists() and not (isinstance(costs := load_target(path).costs, Tabled) and costs.timings):
+        raise InputError(f"{path} is not from an earlier profile, and would be replaced. Choose another --out.")
+    with scratch_folder(path.parent) as scratch:
+        name = re.sub(r"^\W|[^\w.+-]", "_", path.stem)
+        profiled = inspection.profile((open_model(model, scratch) for model in models), base, shape or {}, name)
+    folder.write_texts(path.parent, {path.name: profiled.to_toml()})
+    return path
+
+
+def _saved(found: Document, out: PathLike | None) -> Document:
+    if out is not None:
+        folder.write_texts(Path(out), found.files())
+    return found

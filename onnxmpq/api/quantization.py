@@ -1,0 +1,135 @@
+"""The main job, from its options to the files in place."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Unpack
+
+import onnx
+
+from onnxmpq.api.arguments import PathLike, open_cache, scratch_folder
+from onnxmpq.api.options import Options, request_for
+from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.errors import InputError
+from onnxmpq.graph.load import Source
+from onnxmpq.hardware.target import TargetLike
+from onnxmpq.pipeline.preparation import prepare_search
+from onnxmpq.pipeline.quantize import Outcome, quantize_for
+from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.subject import ModelLike, Subject, open_model, prepare
+from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
+from onnxmpq.report import folder, pages, verdict
+from onnxmpq.report.document import Document
+from onnxmpq.report.records import Report, document, to_json
+from onnxmpq.report.text import comparison
+from onnxmpq.resources import bundled
+from onnxmpq.runtime.cluster import on_cluster
+
+COMPARED = ("target", "status", "task", "latency_source", "float", "quantized")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run made for one target. Without `out`, its files last as long as this object does."""
+
+    report: Report
+    path: Path  # of model.onnx; of closest.onnx if the run missed
+    release: Release | None = None  # in the registry, if one was given and the run met its goals
+    _keep: object = field(default=None, repr=False)
+
+    @property
+    def met(self) -> bool:
+        return self.report.status == "met"
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        """The verified model. After a miss there is none, and this raises `InputError`."""
+        if not self.met:
+            raise InputError(verdict.miss(self.report))
+        return onnx.load(self.path)
+
+    def __str__(self) -> str:
+        return verdict.summary(self.report)
+
+    def _repr_html_(self) -> str:
+        return pages.framed(pages.render("report", self.report))
+
+
+def quantize(model: ModelLike, data: Data, *, target: TargetLike = "cpu", **options: Unpack[Options]) -> Result:
+    """Measure, search, recover, rewrite and verify.
+
+    `model` is a path or a `ModelProto`. `data` is a path, an array, a dict of arrays, or an iterable of feeds or texts.
+    The options are those of `onnxmpq quantize`, as in `max_size="15%"`. Bad input raises `InputError`; a missed budget
+    or goal gives a result whose `met` is false.
+    """
+    if not isinstance(target, str | os.PathLike):
+        raise InputError("quantize takes one target. For several, call quantize_many(model, data, targets).")
+    return quantize_many(model, data, [target], **options)[0]
+
+
+def quantize_many(
+    model: ModelLike, data: Data, targets: Sequence[TargetLike], **options: Unpack[Options]
+) -> list[Result]:
+    """`quantize` for each target, in a folder each. They share the calibration, the rounding and the prices."""
+    request, out, several = request_for(model, data, targets, options), options.get("out"), len(targets) > 1
+    keep = None if out is not None else tempfile.TemporaryDirectory(prefix="onnxmpq-")
+    root = Path(keep.name if keep else out or ".")
+    folders = [root / target.name if several else root for target in request.targets]
+    registry = open_registry(place, writing=True) if (place := options.get("registry")) else None
+    name = checked_name(options.get("name") or default_name(model)) if registry else ""
+
+    with scratch_folder() as scratch, on_cluster(options.get("cluster")):
+        source, results = open_model(model, scratch), []
+        for path in folders:
+            folder.check_folder(path, source.files)
+        subject = _subject(source, data, request, options)
+        prepared = prepare_search(subject, request, scratch)
+        for deployment, path in zip(prepared.deployments, folders, strict=True):
+            outcome = quantize_for(deployment, subject, prepared, request, scratch)
+            met, texts = outcome.report.status == "met", _texts(outcome, paged=out is not None or bool(registry))
+            written, full_name = folder.write_result(path, outcome.model, met, texts), name + f"-{path.name}" * several
+            fused = not deployment.target.needs_unfused_reference
+            released = release(registry, full_name, outcome.model, source, texts, fused) if registry and met else None
+            results.append(Result(outcome.report, written, released, keep))
+    if several and out is not None:
+        found = compared(results)
+        folder.write_texts(root, found.files() | {"comparison.md": comparison(found, markdown=True) + "\n"})
+    return results
+
+
+def demo(out: PathLike | None = None) -> Result:
+    """The main job on the bundled digit classifier, to 12% of its size."""
+    files = bundled("models") / "demo"
+    given = files / "model.onnx", files / "digits.npz"
+    return quantize(*given, labels=files / "labels.npy", max_size="12%", out=out, cache=False)
+
+
+def compared(results: Sequence[Result]) -> Document:
+    """The contents of comparison.json."""
+    rows = [{key: value for key, value in x.report.to_dict().items() if key in COMPARED} for x in results]
+    return Document("comparison", document({"targets": rows}))
+
+
+def _subject(source: Source, data: Data, request: Request, options: Options) -> Subject:
+    task, recipe = options.get("task"), request.replay and request.replay.recipe
+    return prepare(
+        source,
+        Dataset(data, options.get("labels"), options.get("preprocess"), options.get("tokenizer")),
+        val_data=options.get("val_data"),
+        task=task or (recipe.task if recipe else None),
+        own_metric=options.get("metric"),
+        samples=request.samples,
+        seed=request.seed,
+        noise_weight=recipe.noise_weight if recipe else request.goals.noise_weight(task_given=task is not None),
+        cache=open_cache(options.get("cache", True), options.get("cache_size")),
+    )
+
+
+def _texts(outcome: Outcome, paged: bool) -> dict[str, str]:
+    """Drawing the page takes a second or two, which is not spent on a folder that nobody asked for."""
+    report = outcome.report
+    texts = {folder.REPORT: to_json(report.to_dict()), folder.ALLOCATION: outcome.allocation}
+    texts |= {folder.PAGE: pages.render("report", report), folder.SUMMARY: verdict.markdown(report)} if paged else {}
+    return texts if report.status == "met" else texts | {folder.TICKET: verdict.ticket(report)}

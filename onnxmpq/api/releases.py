@@ -1,0 +1,108 @@
+"""Released models: list them, fetch one, and audit them all."""
+
+import itertools
+import json
+import math
+import os
+import shutil
+import urllib.request
+from collections.abc import Iterator, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from onnxmpq.api.arguments import PathLike, scratch_folder
+from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.data.labels import Labels
+from onnxmpq.errors import InputError
+from onnxmpq.pipeline.audit import audit as audit_one
+from onnxmpq.pipeline.subject import DEFAULT_SAMPLES
+from onnxmpq.registry import Release, find, open_registry
+from onnxmpq.registry.releases import Damaged
+from onnxmpq.report import folder
+from onnxmpq.report.document import Document
+from onnxmpq.report.records import document
+
+WEBHOOK_SECONDS = 20
+
+
+def list_releases(registry: PathLike) -> list[Release]:
+    """Every version of every model, by name and then by version."""
+    store = open_registry(registry)
+    return [store.read(name, version) for name, version in store.versions()]
+
+
+def show_release(registry: PathLike, name: str) -> Release:
+    """`name` is NAME:VERSION, or NAME for the latest."""
+    store = open_registry(registry)
+    return store.read(*find(store, name)[-1])
+
+
+def get_release(registry: PathLike, name: str, out: PathLike) -> Path:
+    """Copy a release's model and reports into `out`, once their hashes are checked. Returns the model's path."""
+    store = open_registry(registry)
+    release = store.read(*find(store, name)[-1])
+    with store.files(release) as files, scratch_folder() as scratch:
+        folder.check_folder(Path(out), {(files / name).resolve() for name in release.files})
+        if changed := release.changed_files(files):
+            raise Damaged(f"{release} is not as released: {', '.join(changed)} changed. Restore it, or release anew.")
+        for file in files.glob(f"{folder.MODEL}*"):
+            shutil.copyfile(file, scratch / file.name)
+        texts = {name: (files / name).read_text("utf-8") for name in folder.TEXTS if name in release.files}
+        return folder.write_result(Path(out), scratch / folder.MODEL, True, texts)
+
+
+def audit(
+    registry: PathLike,
+    data: Data,
+    *,
+    names: Sequence[str] = (),
+    labels: Labels | None = None,
+    preprocess: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    max_drift: float = 0.5,
+    samples: int | None = None,
+    webhook: str | None = None,
+) -> Document:
+    """Check the files and the quality of every release, or of those in `names`. `["status"]` is "ok" if all hold.
+
+    If `data` or `labels` is a folder with an entry named after a model, that entry is the model's own. Unless all is
+    well, the result is also posted to `webhook`.
+    """
+    if not 0 <= max_drift < math.inf:
+        raise InputError(f"--max-drift {max_drift} is not a limit. Give points, such as 0.5.")
+    if webhook and not webhook.startswith(("http://", "https://")):
+        raise InputError("--webhook is not a web address. Give one that starts with https://.")
+    store, names = open_registry(registry), [names] if isinstance(names, str) else names
+    if not (versions := sorted({x for name in names for x in find(store, name)}) or store.versions()):
+        raise InputError("The registry holds no releases, so there is nothing to audit. Check --registry.")
+    data = list(itertools.islice(data, samples or DEFAULT_SAMPLES)) if isinstance(data, Iterator) else data
+    models = []
+    for name, version in versions:
+        dataset = Dataset(_own(data, name, data), _own(labels, name, None), preprocess, tokenizer)
+        with scratch_folder() as scratch:
+            models.append(audit_one(store, name, version, dataset, max_drift, samples, scratch))
+    statuses = {model["status"] for model in models}
+    status = "alert" if statuses & {"changed", "drifted"} else "unchecked" if "unchecked" in statuses else "ok"
+    found = Document("audit", document({"status": status, "max_drift": max_drift, "models": models, "webhook": None}))
+    if webhook and status != "ok":
+        found["webhook"] = _post(webhook, found)
+    return found
+
+
+def _own(given: Any, name: str, default: Any) -> Any:
+    if not (isinstance(given, str | os.PathLike) and Path(given).is_dir()):
+        return given
+    return next((entry for entry in sorted(Path(given).iterdir()) if name in (entry.name, entry.stem)), default)
+
+
+def _post(url: str, found: Document) -> str:
+    """How it went, without the address, which is often a secret. Chat services show the "text"."""
+    lines = [f"{x['name']}:{x['version']} {x['status']}" for x in found["models"] if x["status"] != "ok"]
+    body = json.dumps({"text": f"onnxmpq audit: {', '.join(lines)}", **found}).encode()
+    try:
+        request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=WEBHOOK_SECONDS):
+            return "sent"
+    except (OSError, ValueError, HTTPException) as error:
+        return f"failed: {getattr(error, 'reason', type(error).__name__)}"

@@ -1,0 +1,116 @@
+"""A data set as the user names it: tell its kind, read it, and label it."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxmpq.data import arrays, images, texts
+from onnxmpq.data.classes import class_indices, from_subfolders
+from onnxmpq.data.feeds import Input
+from onnxmpq.data.files import beside, files_under, in_order, with_suffix
+from onnxmpq.data.labels import Labels, labelled
+from onnxmpq.data.preprocess import CONFIG, read_preprocess
+from onnxmpq.data.samples import MIN_SAMPLES, Sample, shuffled
+from onnxmpq.data.tables import read_text
+from onnxmpq.data.tokens import TOKENIZER, Run, from_texts
+from onnxmpq.errors import InputError
+from onnxmpq.formats import Array
+
+Data = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any]
+KINDS = "an .npz or .npy file, a text file, or a folder of feeds, photos or texts"
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    data: Data
+    labels: Labels | None = None
+    preprocess: str | os.PathLike[str] | None = None  # for images: a preset, or a preprocessor_config.json
+    tokenizer: str | os.PathLike[str] | None = None  # for text
+
+    def samples(self, inputs: Sequence[Input], model: Path | None, run: Run, limit: int, seed: int) -> list[Sample]:
+        """At most `limit` of them, in an order that `seed` decides. `run` is the float model, whose file is `model`."""
+        reader = _Reader(self, inputs, model, run)
+        if not (samples := reader.read(limit)):
+            raise InputError("The data is empty: it has no samples, or fewer than the model's fixed batch. Add inputs.")
+        labels = self.labels
+        if labels is None and reader.subfolders:
+            labels = from_subfolders(reader.subfolders, samples, model, run)
+        if labels is not None:
+            sizes = [reader.batch or len(np.atleast_1d(x.feed[inputs[0].name])) for x in samples]
+            samples = labelled(samples, labels, sizes, reader.files, class_indices(model))
+        return shuffled(samples, seed)[:limit]
+
+
+@dataclass(eq=False)
+class _Reader:
+    dataset: Dataset
+    inputs: Sequence[Input]
+    model: Path | None
+    run: Run
+    files: list[Path] = field(default_factory=list)  # one per label, if the data is a folder
+    subfolders: list[str] = field(default_factory=list)  # one per photo
+    batch: int = 0  # the labels per sample, if that is known without reading it
+
+    def read(self, limit: int) -> list[Sample]:
+        """An iterable, which may be endless, is read up to `limit` feeds."""
+        data = self.dataset.data
+        if isinstance(data, str | os.PathLike):
+            return self._folder(Path(data)) if Path(data).is_dir() else self._file(Path(data))
+        if isinstance(data, Mapping) or (hasattr(data, "__array__") and not self.dataset.tokenizer):
+            return arrays.from_stacks(arrays.named(data), self.inputs, "The data")
+        if not isinstance(data, Iterable):
+            raise InputError(
+                f"Data cannot be a {type(data).__name__}. Give a path, an array, a dict of arrays or feeds."
+            )
+        items = itertools.islice(data, limit)
+        first = list(itertools.islice(items, 1))
+        if first and isinstance(first[0], str):
+            return self._texts([*first, *items])
+        return arrays.from_feeds(itertools.chain(first, items), self.inputs)
+
+    def _file(self, path: Path) -> list[Sample]:
+        if not path.exists():
+            raise InputError(f"There is no data at {path}. Give {KINDS}.")
+        if path.suffix.lower() in texts.SUFFIXES:
+            return self._texts(texts.read_texts(path))
+        if path.suffix.lower() not in arrays.SUFFIXES:
+            raise InputError(f"{path} is not {KINDS}. Save the model's inputs with numpy.savez.")
+        return arrays.from_stacked_file(path, self.inputs)
+
+    def _folder(self, folder: Path) -> list[Sample]:
+        """Its kind is the one that an option names, or else the first that it has enough of. Other files are strays."""
+        labels = self.dataset.labels
+        own = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+        files = [file for file in files_under(folder) if not (own and own.name == file.name and own == file.resolve())]
+        kinds = {
+            "feeds": with_suffix((file for file in files if file.parent == folder), arrays.SUFFIXES),
+            "sets": [file.parent for file in files if file.name == "input_0.pb"],
+            "photos": with_suffix(files, images.SUFFIXES),
+            "texts": with_suffix(files, [".txt"]),
+        }
+        asked = "photos" if self.dataset.preprocess else "texts" if self.dataset.tokenizer else ""
+        enough = [kind for kind in ("feeds", "sets", "photos") if len(kinds[kind]) >= MIN_SAMPLES]
+        kind = asked if kinds.get(asked) else enough[0] if enough else max(kinds, key=lambda kind: len(kinds[kind]))
+        if not kinds[kind]:
+            raise InputError(f"The folder {folder} has no samples. Put .npz or .npy feeds, photos or .txt files in it.")
+        self.files = in_order(kinds[kind])
+        if kind == "texts":
+            return self._texts([read_text(file).strip() for file in self.files])
+        if kind != "photos":
+            return (arrays.from_files if kind == "feeds" else arrays.from_test_data_sets)(self.files, self.inputs)
+        self.subfolders = [file.parent.name * (file.parent != folder) for file in self.files]
+        preprocess = read_preprocess(self.dataset.preprocess or beside(self.model, CONFIG))
+        return self._batched(images.from_images(self.files, self.inputs, preprocess), len(self.files))
+
+    def _texts(self, found: list[str]) -> list[Sample]:
+        tokenizer = self.dataset.tokenizer or beside(self.model, TOKENIZER)
+        return self._batched(from_texts(found, self.inputs, tokenizer, self.run), len(found))
+
+    def _batched(self, samples: list[Sample], items: int) -> list[Sample]:
+        self.batch = 1 if len(samples) == items else self.inputs[0].batch
+        return samples

@@ -1,0 +1,43 @@
+"""95% confidence intervals, from one value per sample. The rows of a sample, such as its tokens, count as one."""
+
+import math
+
+import numpy as np
+from scipy.special import stdtrit
+
+from onnxmpq.formats import Array
+
+Interval = tuple[float, float]
+
+
+def margin(standard_error: float, count: int) -> float:
+    """Student's, for an estimate from `count` values."""
+    return float(stdtrit(count - 1, 0.975)) * standard_error if count > 1 else math.inf
+
+
+def of_error(errors: Array, rows: Array) -> Interval:
+    """Errors are skewed, with a few samples making most of the mean, so the interval is for the mean's logarithm."""
+    mean, standard_error = _mean(errors, rows)
+    if not 0 < mean < math.inf:
+        return (0.0, 0.0) if mean <= 0 else (math.inf, math.inf)
+    factor = math.exp(min(margin(standard_error / mean, len(errors)), 700))
+    return mean / factor, mean * factor
+
+
+def of_drop(lost: Array, rows: Array, may_gain: bool) -> Interval:
+    """In points, from the share of each sample's rows that went wrong, less the share that came right.
+
+    Few samples often show no change at all, which proves little. So some made-up rows are added: one lost and one
+    gained (after Bonett and Price) or, where none can be gained, two lost and two kept (after Agresti and Coull).
+    """
+    made_up = [1, -1] if may_gain else [1, 1, 0, 0]
+    mean, standard_error = _mean(np.append(lost, made_up), np.append(rows, np.ones(len(made_up))))
+    half = margin(standard_error, len(lost))
+    return 100 * max(mean - half, -may_gain), 100 * min(mean + half, 1)
+
+
+def _mean(values: Array, rows: Array) -> tuple[float, float]:
+    """Over all rows, with its standard error."""
+    with np.errstate(all="ignore"):
+        mean = float(np.average(values, weights=rows))
+        return mean, float(np.linalg.norm((values - mean) * rows) / rows.sum())

@@ -1,0 +1,54 @@
+"""Check one release again: its files against their hashes, and its quality on fresh data."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnxmpq.data.dataset import Dataset
+from onnxmpq.errors import InputError
+from onnxmpq.pipeline.reference import judge
+from onnxmpq.pipeline.subject import open_model, prepare
+from onnxmpq.registry.drift import drifts
+from onnxmpq.registry.releases import Damaged, Registry
+from onnxmpq.report.folder import MODEL
+
+
+def audit(
+    registry: Registry, name: str, version: int, dataset: Dataset, max_drift: float, samples: int | None, scratch: Path
+) -> dict[str, Any]:
+    """The status is "ok", "drifted" or "changed"; or "unchecked", if the data does not suit the model."""
+
+    def outcome(status: str, detail: str, **more: Any) -> dict[str, Any]:
+        return {
+            "name": name,
+            "version": version,
+            "status": status,
+            "detail": detail,
+            "samples": 0,
+            "drifts": [],
+            **more,
+        }
+
+    try:
+        release = registry.read(name, version)
+        with registry.files(release) as folder:
+            if changed := release.changed_files(folder):
+                return outcome("changed", f"missing, or not as released: {', '.join(changed)}")
+            source = open_model(folder / release.source, scratch)
+            subject = prepare(source, dataset, task=release.task, samples=samples, hold_out=False)
+            session = subject.reference.open(folder / MODEL, release.fused)
+            quality = judge(session, subject.metric, subject.tuning, f"Auditing {release}")
+    except InputError as error:
+        return outcome("changed" if isinstance(error, Damaged) else "unchecked", str(error))
+
+    found = list(drifts(release.quality, quality, release.task))
+    facts = {"samples": quality.samples, "drifts": list(map(asdict, found))}
+    over = sorted((x for x in found if x.points > max_drift), key=lambda x: -x.beyond_chance)
+    if not over:
+        return outcome("ok", f"within {max_drift:g} points", **facts)
+    moved = f"{over[0].measure} went from {over[0].released:.1f} to {over[0].now:.1f} points"
+    if over[0].beyond_chance:
+        return outcome("drifted", moved, **facts)
+    return outcome(
+        "ok", f"{moved}, which chance explains on {release.quality.samples} and {quality.samples} samples", **facts
+    )

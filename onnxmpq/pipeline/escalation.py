@@ -1,0 +1,92 @@
+"""The dear steps of recovery, AdaRound and then training: whether to take each, and whether to keep it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxmpq.deadline import Deadline
+from onnxmpq.goals import worst
+from onnxmpq.pipeline.journal import ADAROUND, TRAINING, Journal
+from onnxmpq.pipeline.refinement import Declined, Refinement, Weights
+from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.strategy import Strategy, Verdict
+from onnxmpq.quant.allocation import Learning, Recipe, Training
+
+WITHIN_REACH = 3.0  # × the goal; these steps have never gained more
+UNBUDGETED_SECONDS = 1200  # for both steps, where there is no --time-budget
+LEARNING_SHARE = 0.45  # of the time
+RESERVE_RUNS, RESERVE_SECONDS = 3, 10  # for writing and verifying a step's file: per sample, and besides
+
+
+@dataclass(frozen=True, eq=False)
+class Escalation:
+    request: Request
+    strategy: Strategy
+    refinement: Refinement
+    journal: Journal
+
+    def run(self, verdict: Verdict, recipe: Recipe, deadline: Deadline) -> tuple[Verdict, Recipe]:
+        subject = self.refinement.subject
+        reserve = RESERVE_SECONDS + RESERVE_RUNS * subject.run_seconds * (len(subject.tuning) + len(subject.validation))
+        verdict, learning = self._step(ADAROUND, verdict, self._learn, deadline.part(LEARNING_SHARE, reserve))
+        verdict, training = self._step(TRAINING, verdict, self._train, deadline.part(1, reserve))
+        plans = {"learning": learning and Learning(**learning), "training": training and Training(**training)}
+        return verdict, recipe.model_copy(update=plans)
+
+    def _step(
+        self,
+        step: str,
+        verdict: Verdict,
+        refine: Callable[[Verdict, Deadline], tuple[Weights, Any]],
+        deadline: Deadline,
+    ) -> tuple[Verdict, dict[str, Any] | None]:
+        """The verdict to go on with, and the step's plan if it is kept."""
+        start, old = time.perf_counter(), verdict.candidate
+        refinement, bench = self.refinement, old.trial.bench
+
+        def compute() -> tuple[Weights, dict[str, Any]]:
+            bench.unload()
+            weights, plan = refine(verdict, deadline)
+            return weights, plan.model_dump()
+
+        try:
+            reason = self._reason(verdict)
+            weights, plan = refinement.subject.cache.under(old.trial.sha256, self.request.time_budget).stage(
+                step, compute
+            )
+        except Declined as why:
+            self.journal.skipped(step, str(why))
+            return verdict, None
+        self.journal.tried(
+            step, f"{reason}; {', '.join(f'{key} {value}' for key, value in plan.items())}".replace("_", " ")
+        )
+        trial = bench.write(refinement.study.base, refinement.allocation, weights, refinement.study.prices.ranges, step)
+        new = self.strategy.judge(replace(old, trial=trial))
+        before, after = old.trial.tuning.guide, trial.tuning.guide
+        no_worse = after < before and trial.validation.error <= old.trial.validation.error
+        kept = no_worse and worst(new.checks) <= max(worst(verdict.checks), 1)
+        self.journal.measured(step, before, after, time.perf_counter() - start, kept)
+        return (new, plan) if kept else (verdict, None)
+
+    def _reason(self, verdict: Verdict) -> str:
+        missed = [check for check in verdict.checks if check.excess > 1]
+        if self.request.effort == "fast":
+            raise Declined("--effort fast leaves it out")
+        if any(check.is_resource for check in missed):
+            raise Declined("what is missed is a budget, which better weights cannot meet")
+        if self.request.effort == "max":
+            return "--effort max asks for it"
+        if not missed:
+            raise Declined("the goal is met without it; --effort max would run it all the same")
+        if (excess := worst(missed)) > WITHIN_REACH:
+            raise Declined(f"the goal is missed by {excess:.1f}×, more than it can win back")
+        return f"the goal is missed by {excess:.2f}×"
+
+    def _learn(self, verdict: Verdict, deadline: Deadline) -> tuple[Weights, Learning]:
+        weights = verdict.candidate.trial.encodings
+        return self.refinement.learned(weights, self.refinement.plan_learning(weights, deadline), deadline)
+
+    def _train(self, verdict: Verdict, deadline: Deadline) -> tuple[Weights, Training]:
+        trial, limits = verdict.candidate.trial, {check.name: check.limit for check in verdict.checks}
+        return self.refinement.trained(trial.encodings, limits.get("bytes", 1.01 * trial.bytes) - trial.bytes, deadline)

@@ -1,0 +1,120 @@
+"""What the report says of each layer, and of the memory that they take."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnxmpq.formats import FLOAT, FLOAT_BITS, Format
+from onnxmpq.graph.layers import Layer
+from onnxmpq.hardware.target import Target
+from onnxmpq.hardware.work import live_bytes
+from onnxmpq.pipeline.bench import Trial
+from onnxmpq.pipeline.deployment import Deployment
+from onnxmpq.pipeline.study import Study
+from onnxmpq.quant.weights import stored_bytes
+from onnxmpq.recovery.findings import classify
+from onnxmpq.report.records import LayerRecord, Memory
+
+
+def layer_records(
+    study: Study, deployment: Deployment, trial: Trial, reasons: Mapping[str, str], pace: float, allowed: float
+) -> Iterator[LayerRecord]:
+    """`pace` turns the costs' milliseconds into those of the final timing; `allowed` is the default goal's error."""
+    target, prices = deployment.target, study.prices
+    for layer in study.base.layers:
+        format_, encoding = trial.allocation[layer.name], trial.encodings.get(layer.store)
+        costs, work = deployment.costs.steps[layer.name], deployment.work.steps[layer.name]
+        by_grid = {grid: x for grid, x in sorted(prices.weights.get(layer.store, {}).items()) if not grid.floating}
+        widths = {f"w{'~' * grid.coded}{grid.bits:g}": x for grid, x in by_grid.items() if not grid.block}
+        at_8_bits = prices.static.get((layer.input, target.levels(Format(8, 8))))
+        price = prices.weights[layer.store][encoding.grid] if encoding else 0.0
+        if format_.is_static or format_.dynamic:
+            price += (
+                prices.dynamic[layer.input] if format_.dynamic else prices.static[layer.input, target.levels(format_)]
+            )
+        size = layer.array.nbytes
+        if encoding:
+            as_studied = encoding is study.encodings[layer.store][encoding.grid]
+            size = (
+                study.sizes[layer.store][encoding.grid]
+                if as_studied
+                else stored_bytes(layer, encoding.grid, encoding.codes)
+            )
+        yield LayerRecord(
+            name=layer.name,
+            op=layer.op,
+            format=str(format_),
+            weight_bits=format_.weight_bits,
+            activation_bits=format_.activation_bits,
+            params=layer.array.size,
+            bytes=size if layer.store == layer.name else 0,
+            latency_ms=costs[format_]["latency_ms"] * pace,
+            float_latency_ms=costs[FLOAT]["latency_ms"] * pace,
+            energy_mj=costs[format_].get("energy_mj"),
+            sensitivity=price,
+            reason=reasons.get(layer.name) or _reason(layer, format_, study, deployment),
+            kind=layer.kind,
+            class_=classify({grid.bits: x for grid, x in by_grid.items()}, at_8_bits or 0, allowed),
+            prices=widths | ({} if at_8_bits is None else {"a8": at_8_bits}),
+            float_bytes=layer.array.nbytes,
+            macs=work.macs,
+            moved_bytes=int(
+                work.weights * _bits_in_memory(layer, format_, target)
+                + (work.reads + work.writes) * format_.activation_bits
+            )
+            // 8,
+            float_moved_bytes=(work.weights + work.reads + work.writes) * FLOAT_BITS // 8,
+        )
+
+
+def memory_estimate(study: Study, deployment: Deployment, trial: Trial) -> Memory:
+    layers, target = study.base.layers, deployment.target
+    held = sum(x.array.size * _bits_in_memory(x, trial.allocation[x.name], target) / 8 for x in layers)
+    return Memory(
+        sum(x.array.nbytes for x in layers), int(held), live_bytes(study.base.steady, deployment.work.tensors)
+    )
+
+
+def _bits_in_memory(layer: Layer, format_: Format, target: Target) -> float:
+    if format_.is_float or (target.runs_as(format_).is_float and layer.kind != "embedding"):
+        return 8 * layer.array.itemsize
+    return format_.weight_bits if target.runs_as(format_) == format_ else 8
+
+
+def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment) -> str:
+    """Why a layer has its format."""
+    offered, costs = deployment.offer[layer.name], deployment.costs.steps[layer.name]
+    if layer.store != layer.name:
+        return f"shares the weights of {layer.store}"
+    reasons = [_width_reason(layer, format_, offered, study)]
+    kernels = [costs[f]["latency_ms"] for f in offered if f.has_own_kernel]
+    if format_.dynamic:
+        reasons.append("its input's range varies too much for one scale")
+    elif format_.has_own_kernel:
+        reasons.append(
+            "packed weights are the faster here"
+            if format_.block
+            else f"{costs[FLOAT]['latency_ms'] / max(costs[format_]['latency_ms'], 1e-9):.1f}× the float kernel's speed"
+        )
+    elif layer.kind in ("embedding", "other"):
+        reasons.append(
+            "a look-up computes nothing"
+            if layer.kind == "embedding"
+            else "no integer kernel suits this use of its weights"
+        )
+    elif (seen := study.base.statistics.get(layer.input)) and not seen.is_bounded:
+        reasons.append("its input holds a mask, or is always empty")
+    elif not kernels:
+        reasons.append("no integer kernel is on offer for it")
+    elif min(kernels) >= costs[format_]["latency_ms"]:
+        reasons.append("the float kernel is the faster")
+    else:
+        reasons.append("integer arithmetic would cost more, in error or in conversions, than it saves")
+    return "; ".join(filter(None, reasons))
+
+
+def _width_reason(layer: Layer, format_: Format, offered: Sequence[Format], study: Study) -> str:
+    prices = {grid.bits: price for grid, price in study.prices.weights.get(layer.store, {}).items()}
+    widths = {f.weight_bits for f in offered} & prices.keys()
+    if narrower := [bits for bits in widths if bits < format_.weight_bits]:
+        added = prices[max(narrower)] - prices.get(format_.weight_bits, 0)
+        return f"{max(narrower):g} bits would add {added:.1g} of error" if added > 0 else ""
+    return "it tolerates the narrowest width" if len(widths) > 1 and format_.weight_bits < 8 else ""

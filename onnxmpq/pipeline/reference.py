@@ -1,0 +1,88 @@
+"""The user's file in stock onnxruntime, and how far another file's outputs are from its."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxmpq.data.samples import Sample
+from onnxmpq.formats import Feed
+from onnxmpq.graph.chance import ROUNDINGS, chancy_nodes, held, steadied, unrounded
+from onnxmpq.graph.load import Source, load
+from onnxmpq.graph.model import op
+from onnxmpq.memory import shed, spilled
+from onnxmpq.metrics import Metric, Quality, Tally, UserMetric
+from onnxmpq.parallel import pmap, shards, spread
+from onnxmpq.runtime.session import Session
+
+KEPT_LOADED_BYTES = 100_000_000
+
+
+class Case(NamedTuple):
+    sample: Sample
+    expected: Sample  # its feed is the float model's outputs
+
+
+class Reference:
+    def __init__(self, source: Source) -> None:
+        self.source, self.chancy = source, list(chancy_nodes(source.model))
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+
+    def session(self) -> Session:
+        with self._lock:
+            self._session = self._session or self.open(self.source.path)
+            return self._session
+
+    def run(self, feed: Feed) -> Feed:
+        return self.session().run(feed)
+
+    def make_room(self, kept_bytes: int = KEPT_LOADED_BYTES) -> None:
+        """Unload a model larger than this, until it is next needed."""
+        if self.source.bytes > kept_bytes:
+            self._session = None
+
+    def open(self, path: Path, fuse_qdq: bool = True) -> Session:
+        """The source or a quantized form of it; for a model that draws random numbers, its steady twin."""
+        return Session(steadied(load(path).model) if self.chancy else path, fuse_qdq=fuse_qdq, borrow=False)
+
+    def case(self, sample: Sample, outputs: Feed | None = None) -> Case:
+        """Without `outputs`, the float model runs whenever they are wanted."""
+        return Case(sample, Sample(sample.index, lambda _: outputs or self.run(sample.feed)))
+
+    def with_draws(self, samples: list[Sample]) -> list[Sample]:
+        """`samples`, each with the whole numbers that the steady twin takes as inputs."""
+        if not (roundings := [node for node in self.chancy if op(node) in ROUNDINGS]):
+            return samples
+        free = Session(steadied(self.source.model, hold=False))
+
+        def completed(sample: Sample) -> Sample:
+            values = free.run(sample.feed)
+            draws = {held(node): ROUNDINGS[op(node)](values[unrounded(node)]) for node in roundings}
+            return replace(sample, read=lambda index: sample.read(index) | draws)
+
+        return list(pmap(completed, samples, "Drawing random numbers"))
+
+
+def judge(
+    session: Session, metric: Metric, cases: Sequence[Case], label: str, own: UserMetric | None = None
+) -> Quality:
+    parts = spread(partial(_compared, session, metric, bool(own)), shards(cases), label)
+    tallies, results = zip(*(pair for part in parts for pair in part), strict=True)
+    quality = metric.total(tallies)
+    if not own:
+        return quality
+    expected = [{name: spilled(y) for name, y in case.expected.feed.items()} for case in cases]
+    return replace(quality, own=own.score(expected, results, [case.sample.index for case in cases]))
+
+
+def _compared(session: Session, metric: Metric, keep: bool, cases: Sequence[Case]) -> list[tuple[Tally, Feed]]:
+    def compare(case: Case) -> tuple[Tally, Feed]:
+        expected, result = case.expected.feed, session.run(case.sample.feed)
+        tally = metric.compare(expected, result, case.sample.labels)
+        shed(sum(y.nbytes for y in expected.values()))
+        return tally, {name: spilled(y) for name, y in result.items() if keep}
+
+    return list(pmap(compare, cases))

@@ -1,0 +1,102 @@
+"""Round every store on each of its grids, a part of the model at a time."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from onnxmpq.cache import Cache
+from onnxmpq.data.samples import Sample
+from onnxmpq.formats import Array, Feed, Grid
+from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.memory import shed, spilled
+from onnxmpq.metrics import Metric
+from onnxmpq.parallel import pmap, spread
+from onnxmpq.pipeline.calibrated import Calibrated
+from onnxmpq.pipeline.subject import Subject
+from onnxmpq.quant.encoding import Encoding, round_nearest
+from onnxmpq.recovery.curvature import Curvature, measure_curvature, moment_bytes
+from onnxmpq.recovery.gptq import round_compensated
+
+Encodings = dict[str, dict[Grid, Encoding]]  # by store
+Grids = Mapping[str, Collection[Grid]]
+
+PART_BYTES = 450_000_000  # of second moments held at once; each part costs a pass over the fitting samples
+FLOPS = 40e9  # of one core, for estimates
+MAX_COLUMNS = 16_384  # beyond this, one layer's second moments would pass 1 GB
+
+
+def nearest(base: Calibrated, grids: Grids, correct_bias: bool = True) -> Encodings:
+    return _rounded(base, grids, {}, correct_bias)
+
+
+def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) -> Encodings:
+    """Each part is a stage of its own, which a run that was killed does not repeat."""
+    parts = {cache.under(list(part)): part for part in _parts(base.layers, grids)}
+    found = {stage: stage.read("rounding") for stage in parts}
+    missing = [stage for stage in parts if found[stage] is None]
+    job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)
+    for stage, encodings in zip(missing, spread(job, [parts[x] for x in missing], "Rounding weights"), strict=True):
+        found[stage] = stage.write("rounding", encodings)
+    return {store: by_grid for encodings in found.values() for store, by_grid in encodings.items()}
+
+
+def compensation_flops(layers: Sequence[Layer], grids: int) -> float:
+    """About what the second moments, their factors and the sweeps take."""
+    return sum(x.columns**2 * (9.0 * x.columns * x.groups + grids * x.rows) for x in layers if _is_fitted([x]))
+
+
+def _is_fitted(sharers: Sequence[Layer]) -> bool:
+    return all(layer.kind != "other" and layer.columns <= MAX_COLUMNS for layer in sharers)
+
+
+def _parts(layers: Sequence[Layer], grids: Grids) -> Iterator[Grids]:
+    part: dict[str, Collection[Grid]] = {}
+    held = 0
+    for store, sharers in by_store(layers).items():
+        if grids.get(store):
+            size = sum(map(moment_bytes, sharers)) * _is_fitted(sharers)
+            if part and held + size > PART_BYTES:
+                yield part
+                part, held = {}, 0
+            part[store], held = grids[store], held + size
+    if part:
+        yield part
+
+
+def _round_part(base: Calibrated, metric: Metric, samples: Sequence[Sample], example: Feed, grids: Grids) -> Encodings:
+    stores = by_store(base.layers)
+    fitted = [layer for store in grids if _is_fitted(stores[store]) for layer in stores[store]]
+    return _rounded(base, grids, measure_curvature(base.steady, metric, samples, fitted, example) if fitted else {})
+
+
+def _rounded(base: Calibrated, grids: Grids, curvature: dict[str, Curvature], correct_bias: bool = True) -> Encodings:
+    """With error compensation for the stores in `curvature`, which this empties."""
+    stores = by_store(base.layers)
+
+    def encode(store: str) -> dict[Grid, Encoding]:
+        (layer, *others), known = stores[store], curvature.pop(store, None)
+        has_bias, power, mean = bool(layer.bias) and not others, *_input_moments(layer, base)
+        swept = [grid for grid in sorted(grids[store]) if known and not grid.floating]
+        plain = [grid for grid in sorted(grids[store]) if grid not in swept]
+        encodings = round_nearest(layer.matrix, plain, power, mean if has_bias and correct_bias else None)
+        if known and swept:
+            encodings += round_compensated(layer.matrix, swept, known, has_bias)
+        shed(layer.array.nbytes)
+        return {encoding.grid: replace(encoding, codes=spilled(encoding.codes, 1 << 18)) for encoding in encodings}
+
+    largest_first: Sequence[str] = sorted(filter(grids.get, grids), key=lambda store: -stores[store][0].array.size)
+    return dict(zip(largest_first, pmap(encode, largest_first), strict=True))
+
+
+def _input_moments(layer: Layer, base: Calibrated) -> tuple[Array | None, Array | None]:
+    """Of what each column multiplies: the mean square, and the mean by group. None where they are not known."""
+    seen = base.statistics.get(layer.input)
+    if layer.kind not in ("conv", "depthwise", "dense") or not seen or not seen.is_bounded:
+        return None, None
+    channels = layer.array.shape[layer.kind != "dense"] * layer.groups
+    if len(seen.power) != channels:
+        return None, None
+    power, mean = (np.repeat(x, layer.columns * layer.groups // channels) for x in (seen.power, seen.mean))
+    return None if layer.groups > 1 else power + 1e-3 * power.mean() + 1e-30, mean.reshape(layer.groups, -1)

@@ -1,0 +1,87 @@
+"""What a release holds, and what a registry does."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Protocol, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from onnxmpq.errors import InputError
+from onnxmpq.hashing import files_sha256
+from onnxmpq.metrics import Task
+
+MANIFEST = "release.json"
+
+
+def _inside(name: str) -> str:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name[:2]:
+        raise ValueError("a release's files lie inside its folder")
+    return name
+
+
+class Accepted(BaseModel):
+    """What the validation samples showed when the model was released."""
+
+    samples: int
+    error: float
+    standard_error: float
+    agreement: float | None
+    accuracy: float | None
+
+
+class Release(BaseModel):
+    """The contents of release.json, with the version that the registry gave it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    name: str
+    version: int = 0
+    created: str
+    target: str
+    task: Task
+    bytes: int
+    fused: bool  # quality is measured with onnxruntime's Q/DQ fusion on
+    criteria: list[dict[str, Any]]  # the report's checks
+    quality: Accepted
+    source: Annotated[str, AfterValidator(_inside)]  # the float model, among the files
+    source_sha256: str
+    data_sha256: str
+    model_sha256: str
+    files: dict[Annotated[str, AfterValidator(_inside)], str]  # each one's SHA-256
+
+    @classmethod
+    def parse(cls, text: str, name: str, version: int) -> Self:
+        try:
+            return cls.model_validate_json(text).model_copy(update={"name": name, "version": version})
+        except ValidationError as error:
+            raise Damaged(f"The {MANIFEST} of {name}:{version} is damaged. Restore it from a backup.") from error
+
+    def changed_files(self, folder: Path) -> list[str]:
+        """Those that are missing from `folder`, or are not what was released."""
+        return [
+            name
+            for name, sha256 in self.files.items()
+            if not (folder / name).is_file() or files_sha256([folder / name]) != sha256
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.version}"
+
+
+class Damaged(InputError):
+    """A release is not what it was."""
+
+
+class Registry(Protocol):
+    def add(self, name: str, fill: Callable[[Path], Release]) -> Release:
+        """Store the next version of `name`, whole or not at all. `fill` writes its files into an empty folder."""
+
+    def versions(self) -> list[tuple[str, int]]:
+        """Every name with each of its versions, in order."""
+
+    def read(self, name: str, version: int) -> Release: ...
+
+    def files(self, release: Release) -> AbstractContextManager[Path]:
+        """A folder that holds them for a while, to be read only."""

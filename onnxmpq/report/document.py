@@ -1,0 +1,26 @@
+"""A command's findings: its JSON as a dict, which also shows itself as text and as a page."""
+
+import html
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from onnxmpq.report import pages, text
+from onnxmpq.report.records import to_json
+
+Kind = Literal["diagnosis", "sweep", "comparison", "inspection", "judgement", "audit"]
+
+
+class Document(dict[str, Any]):
+    def __init__(self, kind: Kind, content: Mapping[str, Any]) -> None:
+        super().__init__(content)
+        self.kind = kind
+
+    def files(self) -> dict[str, str]:
+        return {f"{self.kind}.json": to_json(self), f"{self.kind}.html": pages.render(self.kind, self)}
+
+    def __str__(self) -> str:
+        return str(getattr(text, self.kind)(self))
+
+    def _repr_html_(self) -> str:
+        paged = self.kind in ("diagnosis", "sweep", "comparison")
+        return pages.framed(pages.render(self.kind, self)) if paged else f"<pre>{html.escape(str(self))}</pre>"

@@ -1,0 +1,171 @@
+"""A run's result in words: for the terminal, for a pull request, and for the ticket after a miss."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from onnxmpq.metrics import ERROR_NAMES
+from onnxmpq.report.records import Checked, Report
+from onnxmpq.report.text import Rows, findings
+from onnxmpq.report.wording import SOURCES, amount, plain, rounded_up, speed_up, table
+
+_BUDGETS = {
+    "bytes": ("size", "--max-size", "smallest size"),
+    "latency_ms": ("latency", "--max-latency", "least latency"),
+    "energy_mj": ("energy", "--max-energy", "least energy"),
+}
+
+
+def heading(report: Report) -> str:
+    return f"{report.target}, task {report.task}, judged on {report.samples['validation']} samples that fitted nothing"
+
+
+def figures(report: Report) -> Rows:
+    before, after, source = report.float_model, report.quantized, SOURCES[report.latency_source]
+
+    def both(quantity: str) -> Iterator[str]:
+        return (amount(quantity, getattr(side, quantity)) for side in (before, after))
+
+    def interval(name: str, spec: str) -> str:
+        return "{0:{2}} to {1:{2}}".format(*report.intervals[name], spec)
+
+    rows: list[Sequence[Any]] = [
+        ("size", *both("bytes"), f"{after.bytes / before.bytes:.1%}"),
+        (f"latency ({source})", *both("latency_ms"), speed_up(before.latency_ms, after.latency_ms)),
+    ]
+    if before.energy_mj and after.energy_mj:
+        rows.append((f"energy ({source})", *both("energy_mj"), f"{after.energy_mj / before.energy_mj:.1%}"))
+    rows.append((f"error ({ERROR_NAMES[report.task]})", "", f"{after.error:.2g}", interval("error", ".2g")))
+    rows.append(("SQNR, worst output", "", f"{after.sqnr_db:.1f} dB", ""))
+    if after.agreement is not None:
+        rows.append(("top-1 agreement", "", f"{after.agreement:.1f}%", ""))
+    if before.accuracy is not None and after.accuracy is not None:
+        rows.append(("accuracy", f"{before.accuracy:.1f}%", f"{after.accuracy:.1f}%", ""))
+    if own := report.own_metric:
+        rows.append((own.name, own.float_value, own.quantized_value, ""))
+    if "drop" in report.intervals:
+        rows[-1] = (*rows[-1][:3], f"drop {interval('drop', '.2g')}")
+    return rows, ["", "float", "quantized", "ratio, or 95% interval"]
+
+
+def checks(report: Report) -> Rows:
+    def outcome(check: Checked) -> str:
+        return "met" if check.confirmed else "met, unconfirmed" if check.met else "missed"
+
+    return [(*_shown(check), outcome(check)) for check in report.checks], ["check", "reached", "limit", "result"]
+
+
+def formats(report: Report) -> Rows:
+    ordered = sorted(report.layers, key=lambda layer: (layer.weight_bits, layer.format))
+    groups = [(name, list(layers)) for name, layers in groupby(ordered, lambda layer: layer.format)]
+    total = sum(layer.params for layer in report.layers)
+    rows: list[Sequence[Any]] = [
+        (name, len(x), f"{sum(layer.params for layer in x) / total:.1%}") for name, x in groups
+    ]
+    return rows, ["format", "layers", "weights"]
+
+
+def decisions(report: Report) -> Rows:
+    measured, rows = {step.step: step for step in report.recovery}, list[Sequence[Any]]()
+    for decision in report.decisions:
+        step = measured.get(decision.step)
+        outcome = ("kept" if step.kept else "dropped") if step else "run" if decision.tried else "not run"
+        rows.append((decision.step, outcome, decision.reason, step and step.error_before, step and step.error_after))
+    return rows, ["step", "outcome", "reason", "error without", "error with"]
+
+
+def attempts(report: Report) -> Rows:
+    rows: list[Sequence[Any]] = [
+        (x.step + " ← written" * x.chosen, amount("bytes", x.bytes), amount("latency_ms", x.latency_ms), x.error)
+        for x in report.attempts
+    ]
+    return rows, ["attempt", "size", "predicted latency", "tuning error"]
+
+
+def caveats(report: Report) -> Iterator[str]:
+    if report.default_goal_relaxed:
+        yield "The default goal is out of reach within the limits given."
+    for check in report.checks:
+        if check.met and not check.confirmed:
+            name, _, limit = _shown(check)
+            reach = f"may be up to {check.upper:.2g}" if check.upper and check.upper < math.inf else "may be more"
+            more = f" By estimate, {check.samples_to_confirm:,} in --val-data would." * bool(check.samples_to_confirm)
+            yield (
+                f"{report.samples['validation']} samples cannot confirm the goal: the {name} {reach}, "
+                f"against a limit of {limit}.{more}"
+            )
+
+
+def summary(report: Report, markdown: bool = False) -> str:
+    parts = [
+        plain(heading(report), markdown),
+        table(*figures(report), markdown),
+        table(*formats(report), markdown) if report.layers else "",
+        "\n".join(f"- {plain(note, markdown)}" for note in (*caveats(report), *report.notes)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def miss(report: Report) -> str:
+    """What stood in the way, and which budget or goal would do."""
+    missed = [check for check in report.checks if not check.met]
+    sentences = [f"On {report.target}, {' and '.join(map(_shortfall, missed))}."]
+    for quantity, value in report.would_do.items():
+        if quantity not in _BUDGETS:
+            sentences.append(f"The nearest goal that was met is --max-{quantity} {rounded_up(value)}.")
+            continue
+        _, option, least = _BUDGETS[quantity]
+        budget = amount(quantity, value, upward=True)
+        if any(check.name == quantity for check in missed):
+            sentences.append(f"The {least} that can be reached is {budget} ({option} {budget.replace(' ', '')}).")
+        else:
+            sentences.append(f"By estimate, {option} {budget.replace(' ', '')} would do.")
+    if not report.would_do:
+        sentences.append("Allow more formats or a looser goal, or give more samples.")
+    return plain(" ".join(sentences))
+
+
+def markdown(report: Report) -> str:
+    made = report.provenance
+    parts = [
+        f"## {plain(made.source, True)}: {report.status} on {plain(report.target, True)}",
+        plain(miss(report), True) if report.status != "met" else "",
+        summary(report, markdown=True),
+        table(*checks(report), markdown=True) if report.checks else "",
+        f"    {plain(made.command)}",
+        f"SHA-256 of the written model: `{made.model_sha256}`",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def ticket(report: Report) -> str:
+    worst = sorted(report.layers, key=lambda layer: -layer.sensitivity)[:10]
+    layers = [(x.name, x.class_, x.format, amount("bytes", x.bytes), x.sensitivity) for x in worst]
+    parts = [
+        f"# Missed on {plain(report.target, True)}",
+        plain(miss(report), True),
+        table(*checks(report), markdown=True),
+        "## The closest attempt, `closest.onnx`",
+        summary(report, markdown=True),
+        "## Diagnosis",
+        table(layers, ["layer", "class", "format", "size", "predicted error"], markdown=True, words=3),
+        findings([asdict(finding) for finding in report.findings], markdown=True),
+        "## What was tried",
+        table(*decisions(report), markdown=True, words=3),
+        table(*attempts(report), markdown=True),
+        "## To repeat the run",
+        f"    {plain(report.provenance.command)}",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _shown(check: Checked) -> tuple[str, str, str]:
+    if check.name in _BUDGETS:
+        return _BUDGETS[check.name][0], amount(check.name, check.value), amount(check.name, check.limit)
+    return check.name, f"{check.value:.3g}", f"{check.limit:.3g}"
+
+
+def _shortfall(check: Checked) -> str:
+    return "the {} is {}, over the limit of {}".format(*_shown(check))
