@@ -1,14 +1,12 @@
 """Error, size and speed on the cpu target, and what each step of recovery adds."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from peers import onnxruntime_int8
 from scipy.stats import spearmanr
-from zoo import Entry, run_tables
+from zoo import Entry, report, run_tables
 
 import onnxmpq
 from onnxmpq.pipeline import preparation
@@ -29,35 +27,30 @@ SMALL_CNNS = ("resnet18", "mobilenetv2")
 
 
 def _row(entry: Entry, file: Path) -> dict[str, object]:
-    seconds = int((file.parent / "seconds.txt").read_text())
-    return {"model": entry.folder.name, "size": entry.share(file), "error": entry.error(file), "tool s": seconds}
-
-
-def _beside_onnxruntime(entry: Entry, file: Path) -> dict[str, object]:
-    ours, theirs = entry.speed_ups(file, peer := onnxruntime_int8(entry))
-    return _row(entry, file) | {"speed-up": ours, "peer's error": entry.error(peer), "peer's speed-up": theirs}
+    return {
+        "model": entry.folder.name,
+        "size": entry.share(file),
+        "error": entry.error(file),
+        "speed-up": entry.speed_ups(file)[0],
+    }
 
 
 def no_options(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for entry in zoo.values():
-        row, report = (
-            _beside_onnxruntime(entry, file := entry.quantized()),
-            json.loads((file.parent / "report.json").read_text()),
-        )
-        rows.append(row | {"predicted speed-up": report["float"]["latency_ms"] / report["predicted"]["latency_ms"]})
+        found = report(file := entry.quantized())
+        rows.append(_row(entry, file) | {"predicted": found["float"]["latency_ms"] / found["predicted"]["latency_ms"]})
     return rows
 
 
 def least_error(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     runs = [(entry, size) for name, entry in zoo.items() for size in SIZES.get(name, OTHER_SIZES)]
-    files = [(entry, entry.quantized(task=entry.task, max_size=size, minimize="error")) for entry, size in runs]
-    return [_row(entry, file) | {"speed-up": entry.speed_ups(file)[0]} for entry, file in files]
+    return [_row(entry, entry.quantized(task=entry.task, max_size=size, minimize="error")) for entry, size in runs]
 
 
 def fast(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     entries = [zoo[name] for name in SMALL_CNNS if name in zoo]
-    return [_beside_onnxruntime(entry, entry.quantized(max_size="14%", effort="fast")) for entry in entries]
+    return [_row(entry, entry.quantized(max_size="14%", effort="fast")) for entry in entries]
 
 
 def ablation(zoo: dict[str, Entry]) -> list[dict[str, object]]:

@@ -3,13 +3,9 @@
 The table `haq_cycles` reads HAQ's MobileNetV2 look-up table, from github.com/mit-han-lab/haq, as ZOO/haq_cycles.npy.
 """
 
-import json
-import tempfile
 import timeit
-from pathlib import Path
 
 import numpy as np
-from peers import nncf_int8
 from scipy.stats import spearmanr
 from zoo import Entry, ratios, run_tables, session
 
@@ -22,9 +18,7 @@ from onnxmpq.pipeline.bench import Bench
 from onnxmpq.pipeline.budgeting import GAP
 from onnxmpq.pipeline.inspection import deploy
 from onnxmpq.pipeline.menu import build_menu
-from onnxmpq.pipeline.preparation import prepare_search
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import open_model, prepare
 from onnxmpq.runtime.engines import OpenVino
 from onnxmpq.search.ilp import solve
 
@@ -95,20 +89,19 @@ def haq_policies(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """The least error at the latency of uniform 5 bits; then each target's fastest policy at one price, on both."""
     entry, rows = zoo["mobilenetv2"], []
     request = Request([load_target("bismo-edge"), load_target("bismo-cloud")], Goals(max_error=POLICY_PRICE))
-    with tempfile.TemporaryDirectory() as name:
-        subject = prepare(open_model(entry.model, Path(name)), entry.data, Path(name))
-        prepared = prepare_search(subject, request, Path(name))
+    with entry.studied(request) as (subject, prepared, scratch):
         study = prepared.study
         menus = {deployment.target.name: build_menu(study, deployment) for deployment in prepared.deployments}
-        for target, menu in zip(request.targets, menus.values(), strict=True):
-            bench, uniform = Bench(subject, target, prepared.feed, Path(name)), menu.uniform(Format(5, 5))
+        for deployment, menu in zip(prepared.deployments, menus.values(), strict=True):
+            target = deployment.target
+            bench, uniform = Bench(subject, target, prepared.feed, scratch), menu.uniform(Format(5, 5))
             mixed = solve(menu.problem, "error", {"latency_ms": menu.problem.totals(uniform)["latency_ms"]}, GAP)
             policy = solve(menu.problem, "latency_ms", {"error": POLICY_PRICE}, GAP)
             row: dict[str, object] = {"searched for": target.name}
             for column, choice in ("uniform 5", uniform), ("mixed, as fast", mixed), ("policy's error", policy):
-                row[column] = entry.error(
-                    bench.write(study.base, menu.allocation(choice), study.encodings, study.prices.ranges).path
-                )
+                allocation = menu.allocation(choice)
+                encodings = study.encodings_for(allocation, deployment.steps, deployment.target)
+                row[column] = entry.error(bench.write(study.base, allocation, encodings, study.prices.ranges).path)
             for other, there in menus.items():
                 row[f"ms on {other}"] = there.problem.totals(there.choice(menu.allocation(policy)))["latency_ms"]
             rows.append(row)
@@ -123,8 +116,8 @@ def profiles(zoo: dict[str, Entry]) -> list[dict[str, object]]:
         shape = {key: values.shape for key, values in entry.example().items()}
         table = onnxmpq.profile([zoo[other].model for other in others], entry.work / "profiled.toml", shape=shape)
         file, feed = entry.quantized(target=table, effort="fast", max_error=0.1), entry.example()
-        report, (source, quantized) = (
-            json.loads((file.parent / "report.json").read_text()),
+        found, (source, quantized) = (
+            report(file),
             map(session, (entry.model, file)),
         )
         timed = [
@@ -132,7 +125,7 @@ def profiles(zoo: dict[str, Entry]) -> list[dict[str, object]]:
             for s in (source, quantized)
         ]
         both = {
-            f"{side} ms": f"{report[side]['latency_ms']:.1f} / {ms:.1f}"
+            f"{side} ms": f"{found[side]['latency_ms']:.1f} / {ms:.1f}"
             for side, ms in zip(("float", "quantized"), timed, strict=True)
         }
         rows.append({"model": name, "profiled on": ", ".join(others), **both})
@@ -142,7 +135,7 @@ def profiles(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def openvino(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for entry in (zoo[name] for name in IN_OPENVINO if name in zoo):
-        feed, files = entry.example(), (entry.model, entry.quantized(target="openvino"), nncf_int8(entry))
+        feed, files = entry.example(), (entry.model, entry.quantized(target="openvino"), entry.peer("nncf-int8"))
         runners = [OpenVino(threads=1).load(file) for file in files]
         speeds = ratios([lambda runner=runner, feed=feed: runner.run(feed) for runner in runners])
         errors = [

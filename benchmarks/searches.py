@@ -1,12 +1,10 @@
 """The searches side by side."""
 
 import json
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from zoo import Entry, run_tables, session
@@ -16,10 +14,8 @@ from onnxmpq.goals import Budget, Goals
 from onnxmpq.hardware.target import load_target
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.methods import Methods
-from onnxmpq.pipeline.preparation import prepare_search
 from onnxmpq.pipeline.quantize import quantize_for
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import open_model, prepare
 from onnxmpq.resources import bundled
 from onnxmpq.search import haq
 from onnxmpq.search.evoq import Settings, evolve
@@ -33,9 +29,8 @@ COMPARED = ("mobilenetv2", "minilm")
 def studied(entry: Entry, effort: str = "default", samples: int | None = None) -> Iterator[tuple]:
     """One study for the least error at `SIZE`, which every search then shares."""
     request = Request([load_target("cpu")], Goals({"bytes": Budget(SIZE, True)}, minimize="error"), effort=effort)
-    with tempfile.TemporaryDirectory() as name:
-        subject = prepare(open_model(entry.model, Path(name)), entry.data, Path(name), samples=samples)
-        yield subject, prepare_search(subject, request, Path(name)), request, Path(name)
+    with entry.studied(request, samples) as (subject, prepared, scratch):
+        yield subject, prepared, request, scratch
 
 
 def on_the_table(entry: Entry) -> tuple[Methods, dict[str, float], float]:

@@ -4,12 +4,18 @@ Each model has a folder with model.onnx, calib.npz, test.npz and task.txt.
 """
 
 import argparse
+import json
 import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -19,6 +25,10 @@ from scipy.special import log_softmax
 from tabulate import tabulate
 
 import onnxmpq
+from onnxmpq.data.dataset import Dataset
+from onnxmpq.pipeline.preparation import Preparation, prepare_search
+from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.subject import Subject, open_model, prepare
 
 BATCH = 8
 
@@ -47,10 +57,34 @@ class Entry:
         """The file that onnxmpq writes with these options; the closest attempt, if it misses."""
         out = self.work / ("_".join(f"{key}={value}" for key, value in options.items()).replace("/", "") or "default")
         if not (out / "report.json").exists():
-            start = time.perf_counter()
             onnxmpq.quantize(self.model, self.data, out=out, **options)
-            (out / "seconds.txt").write_text(f"{time.perf_counter() - start:.0f}")
         return next(out.glob("*.onnx"))
+
+    def peer(self, recipe: str, data: Path | None = None) -> Path:
+        """The file that a recipe of peers.py writes. AIMET runs in $AIMET_PYTHON, since it brings PyTorch."""
+        python = os.environ.get("AIMET_PYTHON", sys.executable) if recipe.startswith("aimet") else sys.executable
+        out = self.work / recipe / "model.onnx"
+        timed([python, Path(__file__).with_name("peers.py"), recipe, self.model, data or self.data, out], out.parent)
+        return out
+
+    def command(self, name: str, *options: object, samples: int = 128) -> Path:
+        """As `quantized`, but in a process of its own, with an empty cache."""
+        out = self.work / name
+        with tempfile.TemporaryDirectory() as cache:
+            words = ["quantize", self.model, "--data", self.data, "--samples", samples, "--cache", cache, *options]
+            timed([sys.executable, "-m", "onnxmpq", *words, "--out", out], out)
+        return next(out.glob("*.onnx"))
+
+    @contextmanager
+    def studied(self, request: Request, samples: int | None = None) -> Iterator[tuple[Subject, Preparation, Path]]:
+        """One study, for several searches to share."""
+        with tempfile.TemporaryDirectory() as scratch:
+            subject = prepare(open_model(self.model, Path(scratch)), Dataset(self.data), samples=samples)
+            yield subject, prepare_search(subject, request, Path(scratch)), Path(scratch)
+
+    @property
+    def is_text(self) -> bool:
+        return any(values.dtype.kind == "i" for values in self.example().values())
 
     def share(self, file: Path) -> str:
         return f"{file.stat().st_size / self.model.stat().st_size:.1%}"
@@ -79,10 +113,39 @@ class Entry:
                 errors.append(np.vecdot(np.exp(log_p), log_p - log_softmax(got, axis=-1)).ravel())
         return float(np.concatenate(errors).mean())
 
-    def speed_ups(self, *files: Path) -> list[float]:
-        """Over the float model, at batch 1 on one thread."""
-        feed = self.example()
-        return ratios([partial(session(file).run, None, feed) for file in (self.model, *files)])
+    def speed_ups(self, *files: Path, batch: int = 1, threads: int = 1) -> list[float]:
+        """Over the float model."""
+        feed = {name: values[:batch].copy() for name, values in np.load(self.folder / "test.npz").items()}
+        calls = [partial(session(file, threads).run, None, feed) for file in (self.model, *files)]
+        return ratios(calls) if batch == 1 else ratios(calls, rounds=3, runs=1)
+
+
+class Usage(NamedTuple):
+    seconds: float
+    peak_mb: float
+
+
+def timed(command: Sequence[object], folder: Path) -> Usage:
+    """Run a command, unless `folder` shows that it has been. A miss counts as a result."""
+    if not (kept := folder / "usage.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # A child starts with its parent's peak memory as its own, so a small process stands between.
+        code = "import resource, subprocess, sys, time; start = time.time(); "
+        code += "status = subprocess.call(sys.argv[1:], stdout=sys.stderr); "
+        code += "print([time.time() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 976.6]); "
+        code += "sys.exit(status not in (0, 3))"
+        with (folder / "log.txt").open("w") as log:
+            kept.write_bytes(subprocess.check_output([sys.executable, "-c", code, *map(str, command)], stderr=log))
+    return usage(kept)
+
+
+def usage(file: Path) -> Usage:
+    """Of the run that wrote `file`."""
+    return Usage(*json.loads(file.with_name("usage.json").read_text()))
+
+
+def report(file: Path) -> dict:
+    return json.loads(file.with_name("report.json").read_text())
 
 
 def session(path: Path, threads: int = 1) -> ort.InferenceSession:
@@ -92,12 +155,12 @@ def session(path: Path, threads: int = 1) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-def ratios(calls: Sequence[Callable[[], object]], rounds: int = 11) -> list[float]:
+def ratios(calls: Sequence[Callable[[], object]], rounds: int = 11, runs: int = 3) -> list[float]:
     """The first call's time over each other's: the median over rounds in which they take turns."""
 
     def turn(call: Callable[[], object]) -> float:
         marks = [time.perf_counter()]
-        for _ in range(3):
+        for _ in range(runs):
             call()
             marks.append(time.perf_counter())
         return min(np.diff(marks))

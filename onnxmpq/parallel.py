@@ -39,9 +39,9 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
-def pmap(function: Callable[[T], R], items: Collection[T], label: str = "") -> Iterator[R]:
-    """`map` on every core, in order, running only a few items ahead of the reader."""
-    return iter(track(_results(function, items), label, len(items)))
+def pmap(function: Callable[[T], R], items: Collection[T], label: str = "", ahead: int = 3) -> Iterator[R]:
+    """`map` on every core, in order. Each core runs at most `ahead` items ahead of the reader."""
+    return iter(track(_results(function, items, ahead), label, len(items)))
 
 
 def spread(function: Callable[[T], R], jobs: Collection[T], label: str) -> Iterator[R]:
@@ -57,13 +57,16 @@ def shards(items: Sequence[T]) -> list[Sequence[T]]:
     return [items[start : start + SHARD] for start in range(0, len(items), SHARD)]
 
 
-def _results(function: Callable[[T], R], items: Collection[T]) -> Iterator[R]:
+def _results(function: Callable[[T], R], items: Collection[T], ahead: int) -> Iterator[R]:
     count = workers()
     pending: deque[Future[R]] = deque()
     with one_blas_thread(), ThreadPoolExecutor(count) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * count:
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > ahead * count:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -121,7 +121,7 @@ def as_proto(model):
         return onnx.load(path)
 
 
-def _session(model, optimise=True, save_to=""):
+def session_of(model, optimise=True, save_to=""):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads, options.optimized_model_filepath = 3, 1, save_to
     if not optimise:
@@ -131,13 +131,13 @@ def _session(model, optimise=True, save_to=""):
 
 def run(model, feed, optimise=True):
     """The first output."""
-    return _session(model, optimise).run(None, feed)[0]
+    return session_of(model, optimise).run(None, feed)[0]
 
 
 def kernels(model):
     """The operators that are left once onnxruntime has optimised the graph."""
     with tempfile.TemporaryDirectory() as folder:
-        _session(model, save_to=(path := f"{folder}/optimised.onnx"))
+        session_of(model, save_to=(path := f"{folder}/optimised.onnx"))
         return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 

@@ -45,6 +45,20 @@ def _top_k(t: Tape, index: int) -> str:
     return t.op("ScatterElements", t.filled(t.x, 0), t.node.output[1], t.g, axis=t.attributes.get("axis", -1))
 
 
+def _scatter(t: Tape, index: int) -> str:
+    if t.attributes.get("reduction", "none") != "none":
+        raise Declined("it reduces")
+    if index:
+        return t.op("GatherND", t.g, t.inputs[1])
+    return t.op("ScatterND", t.g, t.inputs[1], t.filled(t.inputs[2], 0))
+
+
+def _table(t: Tape, index: int) -> str:
+    """A session gives ZipMap's output as a table, with its columns in the order of their labels."""
+    labels = next(iter(t.attributes.values()))
+    return t.op("Gather", t.g, np.argsort(np.argsort(labels)), axis=-1)
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda t, i: t.reshaped(t.g, t.x)),
     **dict.fromkeys(("Slice", "Gather", "GatherElements", "GatherND", "Tile", "Resize", "Compress"), _picked),
@@ -53,4 +67,7 @@ RULES: dict[str, Rule] = {
     "Split": _split,
     "Pad": _pad,
     "TopK": _top_k,
+    "ScatterND": _scatter,
+    "Trilu": lambda t, i: t.op("Trilu", t.g, *t.inputs[1:], **t.attributes),
+    "ai.onnx.ml.ZipMap": _table,
 }

@@ -46,7 +46,7 @@ def draws(
         return replace(found, grads={name: np.zeros_like(g) for name, g in found.grads.items()})  # it says nothing
 
     bundle: list[Pass] = []
-    for found in pmap(draw, samples, label):
+    for found in pmap(draw, samples, label, ahead=1):
         bundle.append(found)
         if (
             len(bundle) * sum(x.nbytes for arrays in (found.values, found.grads) for x in arrays.values())

@@ -82,12 +82,17 @@ def _unit_length(t: Tape, index: int) -> str:
     return t.div(t.sub(t.g, along), t.add(t.reduce("ReduceL2", t.x, axis), 1e-20))
 
 
+def _running_sum(t: Tape, index: int) -> str:
+    return t.op("CumSum", t.g, t.inputs[1], **t.attributes | {"reverse": 1 - t.attributes.get("reverse", 0)})
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"), _reduction),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _reduction),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _layer_norm),
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": _skip_layer_norm,
+    "CumSum": _running_sum,
     "Softmax": _softmax,
     "LogSoftmax": _log_softmax,
     "InstanceNormalization": _instance_norm,

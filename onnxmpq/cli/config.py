@@ -20,9 +20,9 @@ def read_config(context: click.Context, option: click.Parameter, path: Path | No
     except (OSError, ValueError) as error:
         raise BadInput(f"{path} cannot be read as TOML in UTF-8: {error}. Correct it and run again.") from error
     commands = getattr(context.find_root().command, "commands", {})
-    content = {key: x for key, x in content.items() if key not in commands} | content.get(
-        context.command.name or "", {}
-    )
+    if not isinstance(own := content.get(context.command.name or "", {}), dict):
+        raise BadInput(f"{path} must have a table under that command's name. Write [{context.command.name}].")
+    content = {key: x for key, x in content.items() if key not in commands} | own
     known = {name.lstrip("-"): x for x in context.command.params if x is not option for name in x.opts}
     context.default_map = {}
     for key, value in content.items():

@@ -30,7 +30,7 @@ Times = dict[str, float]  # milliseconds, by step or node
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _BORDER_SIDES = (4, 48)  # of the images on which a border's overhead and rate are measured
 _BORDER_CHANNELS = 64
-_BRIEF_SECONDS, _WHOLE_SECONDS = 0.05, 0.5
+_BRIEF_SECONDS, _WHOLE_SECONDS = 0.03, 0.35
 MAX_TIMED_ROWS = 4096  # a wider layer's speed-up is the same
 
 
@@ -85,7 +85,8 @@ def _by_owner(kernels: Sequence[Kernel], model: Model, steps: Sequence[Step]) ->
             owners[tensor] = owners[model.producer[tensor].name] = step.name
     times = dict.fromkeys(["", *owners.values(), *(step.name for step in steps)], 0.0)
     for kernel in kernels:
-        stems = [kernel.name[: end.start()] for end in re.finditer("[_/]|$", kernel.name)]
+        name = kernel.name.removeprefix("fused ")
+        stems = [name[: end.start()] for end in re.finditer("[_/]|$", name)]
         times[next((owners[stem] for stem in reversed(stems) if stem and stem in owners), "")] += kernel.ms
     return times
 

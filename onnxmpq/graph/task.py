@@ -4,7 +4,7 @@ from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, op
 from onnxmpq.metrics import Task
 
-_RESHAPES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "GlobalAveragePool"}
+_RESHAPES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "GlobalAveragePool", "ai.onnx.ml.ZipMap"}
 _POOLS = {"Div", "LpNormalization", "ReduceMean", "ReduceSum", "Gather", "LayerNormalization"}
 
 

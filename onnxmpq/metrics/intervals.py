@@ -20,8 +20,14 @@ def of_error(errors: Array, rows: Array) -> Interval:
     mean, standard_error = _mean(errors, rows)
     if not 0 < mean < math.inf:
         return (0.0, 0.0) if mean <= 0 else (math.inf, math.inf)
-    factor = math.exp(min(margin(standard_error / mean, len(errors)), 700))
+    factor = math.exp(min(margin(log_spread(mean, standard_error), len(errors)), 700))
     return mean / factor, mean * factor
+
+
+def log_spread(error: float, standard_error: float) -> float:
+    """The standard error of the mean's logarithm. Where one sample makes most of the mean, the next may be worse."""
+    share = standard_error / error if 0 < error < math.inf else 0
+    return share / max(1 - share, 0.25)
 
 
 def of_drop(lost: Array, rows: Array, may_gain: bool) -> Interval:

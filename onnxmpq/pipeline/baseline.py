@@ -36,7 +36,7 @@ def why_go_on(request: Request, metric: Metric, tuning: Quality, baseline: Calla
     """Empty if the baseline is certain to meet the user's goal, and only its speed remains to be checked."""
     goals = request.goals
     if not goals.has_quality_goal:
-        return "with no goal of the user's, less error is always worth having"
+        return "no goal was given, and ties go to less error"
     if goals.budgets or goals.minimize != "latency_ms":
         return "there is a budget to meet, or more than latency to minimise"
     if request.effort == "max" or request.search != "ilp" or request.restrictions.bits or len(request.targets) > 1:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
 from onnxmpq.formats import Array, Format
 from onnxmpq.graph.model import attributes
@@ -104,6 +103,8 @@ class Methods:
     @cached_property
     def _performance_curve(self) -> tuple[Array, Array]:
         """The square root of the summed price, ascending, and a P that never rises with it."""
+        from scipy.optimize import isotonic_regression  # slow to import, and only this search needs it
+
         choices = np.unique([self.menu.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)
         prices = np.sqrt(np.maximum(self.menu.problem.totals(choices)["error"], 0))
         order = np.argsort(prices)

@@ -29,7 +29,7 @@ from onnxmpq.quant.allocation import Recipe
 from onnxmpq.report.records import Attempt
 
 RESCALE_BITS_FOR_SIZE = 5
-FAST_CALIBRATION = 32  # fitting samples
+FAST_CALIBRATION = 16  # fitting samples
 RUNS_TO_FINISH = 10  # about what pricing, searching and verifying take, in float runs per tuning sample
 
 

@@ -74,7 +74,7 @@ class _Job:
         found = verdict.candidate
         limits = {name: found.predicted[name] * (1 + TIE[name]) for name in found.float_costs}
         formats = {found.trial.allocation[layer.name] for layer in self.study.base.layers}
-        self.journal.tried(MIXED, f"the layers differ in price and cost; the search chose {len(formats)} format(s)")
+        self.journal.tried(MIXED, f"the layers differ in price and cost; formats chosen: {len(formats)}")
         choice = self.menu.best_uniform("error", limits)
         if choice is None or self.request.effort == "fast" or self.request.deadline.left < 0:
             return verdict

@@ -1,38 +1,39 @@
 """AdaRound and training, for one allocation: how much of each fits in the time, and the weights that it gives."""
 
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.deadline import Deadline
-from onnxmpq.formats import Grid
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
-from onnxmpq.parallel import workers
+from onnxmpq.parallel import pmap, workers
 from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.rounding import FLOPS, MAX_COLUMNS
+from onnxmpq.pipeline.rounding import FLOPS, MAX_COLUMNS, in_parts
 from onnxmpq.pipeline.study import Study
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.progress import track
 from onnxmpq.quant.allocation import Allocation, Learning, Training
-from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding
 from onnxmpq.quant.simulator import Simulator, roundings_of
 from onnxmpq.quant.weights import stored_bytes
+from onnxmpq.recovery.adaround import learn_rounding
 from onnxmpq.recovery.augment import augmented
-from onnxmpq.recovery.sequential import MIN_SAMPLES, learn_stages, samples_wanted, stages
+from onnxmpq.recovery.kronecker import MAX_ROWS, Sides, measure_sides, sides_bytes
 from onnxmpq.recovery.training import BATCH, Trainer, rate_at
 from onnxmpq.runtime.session import Session
 
 Weights = Mapping[str, Encoding]  # by store
 
-VARIATIONS = 24  # of each sample, for learned rounding
-MIN_ITERATIONS, MAX_ITERATIONS = 60, 400
+VARIATIONS, MAX_SAMPLES = 16, 2048  # of each sample, and in all, for learned rounding
+RUNS_PER_DRAW = 8  # a backward pass and its sums, in forward passes
+SECONDS_PER_COLUMN = 1e-3  # of the sweeps
+MIN_ITERATIONS, MAX_ITERATIONS = 150, 700
 SECONDS_PER_WEIGHT = 20e-9  # of one iteration, beside its matrix product
-EPOCHS, MIN_STEPS = 100, 24
+EPOCHS, MIN_STEPS, MAX_STEPS = 100, 24, 2000
 CHECKS = 10  # of the tuning error, in one training
 MAX_TRAINED_WEIGHTS = 150_000_000  # training takes some 60 bytes a weight
 
@@ -49,32 +50,34 @@ class Refinement:
     allocation: Allocation
 
     def plan_learning(self, weights: Weights, deadline: Deadline) -> Learning:
-        """From estimates: half of the time goes to the moments, and half to the iterations."""
-        layers, seen = self._layers(weights), self.study.base.seen
-        half, samples = deadline.left * workers() / 2, VARIATIONS * len(self.subject.samples.fit)
-
-        def moments_seconds(samples: int) -> float:
-            runs = sum(min(samples_wanted(stage, seen), samples) for stage in stages(layers))
-            return 2 * runs * self.subject.run_seconds + sum(x.groups * x.columns**3 for x in layers) * 24 / FLOPS
-
-        while moments_seconds(samples) > half and samples > MIN_SAMPLES:
-            samples = int(samples * 0.8)
-        each = sum(x.array.size * (SECONDS_PER_WEIGHT + 2 * x.columns / FLOPS) for x in layers)
-        if (spare := 2 * half - moments_seconds(samples)) < 0:
-            raise Declined(f"it would take about {moments_seconds(samples) / workers():.0f} s, more than is left")
-        iterations = int(min(spare / each, MAX_ITERATIONS))
+        """From estimates. At most half of the time goes to the samples, and the rest to the iterations."""
+        parts, fit = self._parts(weights), len(self.subject.samples.fit)
+        sides = [(x.array.size, x.columns, min(x.rows, MAX_ROWS)) for part in parts for x in part]
+        fixed = sum(40 * (columns**3 + rows**3) / FLOPS + SECONDS_PER_COLUMN * columns for _, columns, rows in sides)
+        per_sample = RUNS_PER_DRAW * len(parts) * self.subject.run_seconds
+        per_iteration = sum(size * (SECONDS_PER_WEIGHT + 2 * (columns + rows) / FLOPS) for size, columns, rows in sides)
+        if (spare := deadline.left * workers() - fixed) < per_sample * fit:
+            raise Declined(f"it would take about {(fixed + per_sample * fit) / workers():.0f} s, more than is left")
+        samples = int(min(max(spare / 2 / per_sample, fit), VARIATIONS * fit, MAX_SAMPLES))
+        iterations = int(min((spare - samples * per_sample) / per_iteration, MAX_ITERATIONS))
         return Learning(samples=samples, iterations=iterations if iterations >= MIN_ITERATIONS else 0)
 
     def learned(self, weights: Weights, plan: Learning, deadline: Deadline) -> tuple[Weights, Learning]:
         """The weights, and the plan as far as it got by the deadline."""
-        base, layers, done = self.study.base, self._layers(weights), 0
-        samples = self._samples(plan.samples)
-        results = learn_stages(base.steady, self._student, layers, base.seen, weights, samples, plan.iterations)
-        for done, result in enumerate(track(results, "Learning the rounding", len(stages(layers))), 1):
-            weights = dict(result)
-            if done == plan.stages or deadline.left < 0:
-                break
-        return weights, plan.model_copy(update={"stages": done})
+        subject, result, done = self.subject, dict(weights), 0
+        fit = subject.samples.fit
+        halves = [self._samples(-(-plan.samples // 2), fit[half::2], half) for half in (0, 1)]
+        for part in self._parts(weights):
+            sides = measure_sides(self.study.base.steady, subject.metric, halves, len(fit), part, subject.example)
+
+            def learn(layer: Layer, sides: Mapping[Layer, Sides] = sides) -> Encoding:
+                return learn_rounding(layer, weights[layer.store], sides[layer], plan.iterations)
+
+            for layer, encoding in zip(sides, pmap(learn, sides, "Learning the rounding"), strict=True):
+                result[layer.store], done = encoding, done + 1
+                if done == plan.layers or deadline.left < 0:
+                    return result, plan.model_copy(update={"layers": done})
+        return result, plan.model_copy(update={"layers": done})
 
     def trained(self, weights: Weights, room: float, deadline: Deadline) -> tuple[Weights, Training]:
         """The weights of the step with the least tuning error, among those that grew by at most `room` bytes."""
@@ -83,11 +86,11 @@ class Refinement:
         least, room = self._error(session, weights), room + self._size(weights)
         checking, start = time.perf_counter() - start, time.perf_counter()
         for _ in range(2):
-            trainer.step(self._samples(BATCH), rate=0)
+            trainer.step(self._samples(BATCH, self.subject.samples.fit), rate=0)
         affordable = (deadline.left - CHECKS * checking) / ((time.perf_counter() - start) / 2)
         if affordable < MIN_STEPS:
             raise Declined(f"the time that is left allows {max(affordable, 0):.0f} steps, too few to gain by")
-        steps = int(min(affordable, max(EPOCHS * len(self.subject.samples.fit) / BATCH, MIN_STEPS)))
+        steps = int(min(affordable, MAX_STEPS, max(EPOCHS * len(self.subject.samples.fit) / BATCH, MIN_STEPS)))
 
         plan = Training(steps=steps, kept_step=0)
         for step, found in self._steps(weights, steps):
@@ -103,7 +106,7 @@ class Refinement:
         return next((found for step, found in self._steps(weights, plan.steps) if step == plan.kept_step), weights)
 
     def _steps(self, weights: Weights, steps: int) -> Iterator[tuple[int, Weights]]:
-        trainer, samples = self._trainer(weights), self._samples(steps * BATCH, seed=1)
+        trainer, samples = self._trainer(weights), self._samples(steps * BATCH, self.subject.samples.fit, seed=2)
         for step in track(range(steps), "Training", steps):
             trainer.step(samples[step * BATCH : (step + 1) * BATCH], rate_at(step, steps))
             yield step + 1, trainer.encodings
@@ -112,6 +115,9 @@ class Refinement:
         layers, subject = self._layers(weights), self.subject
         if sum(layer.array.size for layer in subject.layers) > MAX_TRAINED_WEIGHTS:
             raise Declined(f"the model has over {MAX_TRAINED_WEIGHTS:,} weights, too many to train")
+        # A layer with more rows than it sees positions, such as a head of 1,000 classes, would only overfit.
+        seen, count = self.study.base.seen, len(subject.samples.fit)
+        layers = [x for x in layers if count * seen[x.output].size >= x.rows**2]
         trainer = Trainer(self._simulator, layers, weights, subject.metric, subject.reference.run, subject.example)
         if not trainer.learners:
             raise Declined("the gradient reaches none of the quantized layers")
@@ -125,29 +131,21 @@ class Refinement:
             raise Declined("no convolution or dense layer has integer weights of its own")
         return layers
 
-    def _samples(self, count: int, seed: int = 0) -> list[Sample]:
+    def _samples(self, count: int, originals: Sequence[Sample], seed: int = 0) -> list[Sample]:
         """Varied in the main float input, and in the token ids."""
         subject = self.subject
         inputs = {name: subject.example[name] for name in subject.model.inputs}
         table = max((x for x in subject.layers if x.kind == "embedding"), key=lambda x: x.rows, default=None)
         ids = [x for x in _sources(subject.model, table.input) if inputs[x].dtype.kind in "iu"] if table else []
         floats = sorted((x for x in inputs if inputs[x].dtype.kind == "f"), key=lambda x: -inputs[x].size)
-        return augmented(subject.samples.fit, count, ids[:1] or floats[:1], seed)
+        return augmented(originals, count, ids[:1] or floats[:1], seed)
 
-    def _student(self, weights: Weights) -> Model:
-        """With its integers stored plainly, which is quicker to write and to load."""
-        plain = {
-            store: x if x.grid.block or x.grid.floating else replace(x, grid=Grid(8)) for store, x in weights.items()
-        }
-        deployment = self.deployment
-        return emit(
-            self.study.base.steady,
-            deployment.steps,
-            deployment.target,
-            self.allocation,
-            plain,
-            self.study.prices.ranges,
-        )
+    def _parts(self, weights: Weights) -> list[list[Layer]]:
+        """The largest layers come first in each, so that the cores finish together."""
+        parts = in_parts({layer: sides_bytes(layer) for layer in self._layers(weights) if layer.groups == 1})
+        if not (found := [sorted(part, key=lambda layer: -layer.array.size) for part in parts]):
+            raise Declined("all the quantized layers are grouped convolutions")
+        return found
 
     @cached_property
     def _simulator(self) -> Simulator:

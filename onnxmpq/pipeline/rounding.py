@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from onnxmpq.quant.encoding import Encoding, round_nearest
 from onnxmpq.recovery.curvature import Curvature, measure_curvature, moment_bytes
 from onnxmpq.recovery.gptq import round_compensated
 
+T = TypeVar("T")
 Encodings = dict[str, dict[Grid, Encoding]]  # by store
 Grids = Mapping[str, Collection[Grid]]
 
@@ -33,7 +35,12 @@ def nearest(base: Calibrated, grids: Grids, correct_bias: bool = True) -> Encodi
 
 def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) -> Encodings:
     """Each part is a stage of its own, which a run that was killed does not repeat."""
-    parts = {cache.under(list(part)): part for part in _parts(base.layers, grids)}
+    sizes = {
+        store: sum(map(moment_bytes, x)) * _is_fitted(x)
+        for store, x in by_store(base.layers).items()
+        if grids.get(store)
+    }
+    parts = {cache.under(part): {store: grids[store] for store in part} for part in in_parts(sizes)}
     found = {stage: stage.read("rounding") for stage in parts}
     missing = [stage for stage in parts if found[stage] is None]
     job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)
@@ -51,16 +58,15 @@ def _is_fitted(sharers: Sequence[Layer]) -> bool:
     return all(layer.kind != "other" and layer.columns <= MAX_COLUMNS for layer in sharers)
 
 
-def _parts(layers: Sequence[Layer], grids: Grids) -> Iterator[Grids]:
-    part: dict[str, Collection[Grid]] = {}
-    held = 0
-    for store, sharers in by_store(layers).items():
-        if grids.get(store):
-            size = sum(map(moment_bytes, sharers)) * _is_fitted(sharers)
-            if part and held + size > PART_BYTES:
-                yield part
-                part, held = {}, 0
-            part[store], held = grids[store], held + size
+def in_parts(sizes: Mapping[T, int]) -> Iterator[list[T]]:
+    """Runs of the keys whose sizes fit in memory together."""
+    part, held = list[T](), 0
+    for key, size in sizes.items():
+        if part and held + size > PART_BYTES:
+            yield part
+            part, held = [], 0
+        part.append(key)
+        held += size
     if part:
         yield part
 

@@ -23,7 +23,7 @@ class Learning(BaseModel):
 
     samples: Annotated[int, Field(ge=1, le=10**6)]
     iterations: Annotated[int, Field(ge=0, le=10**5)]
-    stages: int | None = None  # that were finished
+    layers: int | None = None  # that were finished
 
 
 class Training(BaseModel):

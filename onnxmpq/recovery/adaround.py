@@ -3,98 +3,81 @@
 Each weight takes the integer below it or the one above, ŵ = step·(below + h(V)), where h is a sigmoid stretched to
 −0.1…1.1 and cut to 0…1. Adam minimises
 
-    E‖W·x − Ŵ·x̃‖² + λ·Σ (1 − |2h − 1|^β)
+    tr(G·Δ·H·Δᵀ) + λ·Σ (1 − |2h − 1|^β),    Δ = Ŵ − W
 
-with β annealed from 20 to 2, which lets h move at first and then forces it to 0 or 1. x is the layer's input in the
-float model, and x̃ its input once the layers before it are quantized, so each layer also makes up for their errors.
-
-The first term is a quadratic form about the least-squares weights, so it needs second moments and no samples. The
-two integers are GPTQ's and its neighbour towards those weights, and a row keeps GPTQ's rounding if that is better.
+with β annealed from 20 to 2, which lets h move at first and then forces it to 0 or 1. The paper derives that first
+term from the task's loss, and then takes G as diagonal; here it is measured. The two integers are those around a
+compensated rounding, which is kept if learning does not beat it.
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from scipy.linalg import solve
 
-from onnxmpq.formats import Array, Grid
+from onnxmpq.formats import Array
 from onnxmpq.graph.layers import Layer
-from onnxmpq.parallel import pmap
-from onnxmpq.quant.encoding import Encoding, row_chunks
+from onnxmpq.quant.encoding import Encoding, choose_scales, storable
+from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.recovery.adam import Adam
-from onnxmpq.recovery.curvature import Curvature, add_products, mirror
-from onnxmpq.recovery.gptq import round_compensated
+from onnxmpq.recovery.gptq import damped, factorise, round_with
+from onnxmpq.recovery.kronecker import Sides, round_both_ways
 
 LOW, HIGH = -0.1, 1.1
 FIRST_BETA, LAST_BETA = 20.0, 2.0
 WARM_UP = 0.1  # of the iterations, without the regulariser
-STRENGTH = 0.15  # λ, × the column's own curvature
-TRAVEL = 60.0  # the learning rate × the iterations
-DAMPING, TRUST = 1.0, 1.0
-PIECE = 1 << 17  # weights per job
+STRENGTH = 0.5  # λ, × each weight's own curvature
+TRAVEL = 100.0  # the learning rate × the iterations
+SPARE = 0.003  # of a coded layer's bytes, left for the code's length to vary
 
 
-class Moments:
-    """What a layer's inputs in the float and the quantized model have in common."""
+def learn_rounding(layer: Layer, start: Encoding, sides: Sides, iterations: int) -> Encoding:
+    """On the grid of `start`, in no more bytes."""
+    w, grid, has_bias = np.ascontiguousarray(layer.matrix), start.grid, bool(layer.bias)
+    factors, scales, deviations = factorise(sides.inputs, has_bias), start.scales, np.sqrt(sides.gains)
+    order, felt = np.argsort(-deviations * scales.mean(axis=1), kind="stable"), sides.gains
+    if (g := sides.correlations) is not None:
+        g = g * (deviations[:, None] * deviations / sides.gains.mean())
+        upper = np.linalg.cholesky(g[np.ix_(order, order)][::-1, ::-1])[::-1, ::-1]
+        felt = np.square(upper.diagonal())[np.argsort(order)]  # what later rows cannot make up for
 
-    def __init__(self, layer: Layer) -> None:
-        self.weights = np.ascontiguousarray(layer.matrix).reshape(layer.groups, -1, layer.columns)
-        self.products = np.zeros((layer.groups, layer.columns, layer.columns), np.float32)  # Σ x̃·x̃ᵀ
-        self.crossed = np.zeros_like(self.weights)  # Σ W·(x − x̃)·x̃ᵀ
-        self.totals, self.count = np.zeros((2, layer.groups, layer.columns)), 0
+    def compensated(scales: Array) -> Encoding:
+        if g is None:
+            return round_with(factors, w, [grid], [scales])[0]
+        return round_both_ways(w, grid, scales, factors, upper, order)
 
-    def add(self, exact: Array, noisy: Array) -> None:
-        """Both are [groups, positions, columns]."""
-        add_products(self.products, noisy)
-        self.crossed += self.weights @ (exact - noisy).swapaxes(1, 2) @ noisy
-        self.totals += exact.sum(axis=1), noisy.sum(axis=1)
-        self.count += noisy.shape[1]
-
-
-def learn_rounding(moments: Moments, grid: Grid, scales: Array, has_bias: bool, iterations: int) -> Encoding:
-    w, count = moments.weights, moments.count
-    groups, _, columns = w.shape
-    exact, noisy = (moments.totals / count * has_bias).astype(np.float32)
-    mirror(moments.products)
-    second = moments.products / count
-    h = second - noisy[:, :, None] * noisy[:, None]
-    diagonal = np.einsum("gii->gi", h)
-    diagonal += (0.003 + DAMPING * columns / count) * np.abs(diagonal) + 0.003 * diagonal.mean(1, keepdims=True)
-    diagonal += 1e-4 * noisy**2 + 1e-20
-    crossed = moments.crossed / count - (w @ (exact - noisy)[..., None]) * noisy[:, None]
-    best = w + TRUST * solve(h, crossed.swapaxes(1, 2), assume_a="pos", check_finite=False).swapaxes(1, 2)
-
-    curvature = Curvature(second, noisy, count, None)
-    (encoding,) = round_compensated(best.reshape(-1, columns), [grid], curvature, has_bias, [scales])
+    encoding = compensated(choose_scales(w, [grid], row_gains=felt)[0] if grid.coded else scales)
+    allowed = (1 - SPARE) * stored_bytes(layer, grid, start.codes)
+    for _ in range(2 * grid.coded):  # a bit a weight doubles the step
+        excess = 8 * (stored_bytes(layer, grid, encoding.codes) - allowed) / w.size
+        encoding = compensated(storable(encoding.scales * 2**excess / (1 + 2**-8)))
     if iterations and not grid.block:
-        h /= diagonal.mean(axis=1)[:, None, None]
-        wanted, codes = best / scales.reshape(groups, -1, 1), encoding.codes.reshape(w.shape)
-        anneal = partial(_annealed, h=h, grid=grid, iterations=iterations)
-        parts = row_chunks(w.shape[1], groups * columns, max(PIECE, 64 * columns))
-        found = pmap(lambda rows: anneal(wanted[:, rows], codes[:, rows]), parts)
-        encoding = replace(encoding, codes=np.concatenate(list(found), axis=1).reshape(-1, columns))
-    shift = w @ exact[..., None] - encoding.values().reshape(w.shape) @ noisy[..., None]
-    return replace(encoding, bias_shift=shift.ravel() if has_bias else None)
+        h = damped(sides.inputs, has_bias)[0]
+        g = (felt[:, None] / felt.mean() if g is None else g).astype(np.float32)
+        encoding = replace(encoding, codes=_annealed(w, encoding, g, h, iterations))
+    return replace(encoding, bias_shift=(w - encoding.values()) @ sides.mean if has_bias else None)
 
 
-def _annealed(wanted: Array, start: Array, h: Array, grid: Grid, iterations: int) -> Array:
-    """Codes for `wanted`, which is in steps."""
-    below = np.clip(start - (wanted < start), grid.low, grid.high - 1).astype(np.float32)
-    rest = wanted - below
+def _annealed(w: Array, start: Encoding, g: Array, h: Array, iterations: int) -> Array:
+    """`g` is G, or its diagonal as a column."""
+    grid, steps = start.grid, start.scales / start.scales.mean()
+    wanted, is_full = w / start.scales, g.shape[1] > 1
+    g = g * steps * (steps.T if is_full else steps)
+    g /= (diagonal := g.diagonal()[:, None].copy() if is_full else g.copy()).mean()
+
+    def curved(errors: Array) -> Array:
+        return (g @ errors if is_full else g * errors) @ h
+
+    below = np.clip(start.codes - (wanted < start.codes), grid.low, grid.high - 1).astype(np.float32)
+    rest, strength = wanted - below, STRENGTH * diagonal / diagonal.mean() * h.diagonal()
     share = (np.clip(rest, 0.02, 0.98) - LOW) / (HIGH - LOW)
-    v, strength = Adam(np.log(share / (1 - share))), STRENGTH * np.einsum("gii->gi", h)[:, None]
+    v = Adam(np.log(share / (1 - share)))
     for progress in np.linspace(-WARM_UP / (1 - WARM_UP), 1, iterations).tolist():
         tanh = np.tanh(0.5 * v.value)
         signed = np.clip((HIGH - LOW) * tanh, -1, 1)  # 2h − 1
-        slope = (0.5 * signed + 0.5 - rest) @ h
+        slope = curved(0.5 * signed + 0.5 - rest)
         if progress >= 0:
             beta = FIRST_BETA + progress * (LAST_BETA - FIRST_BETA)
             slope -= (beta * strength) * signed * np.maximum(np.abs(signed), 0.1) ** np.float32(beta - 2)
         v.step(slope * (1 - tanh * tanh) * (np.abs(signed) < 1), TRAVEL / iterations)
-
-    def loss(codes: Array) -> Array:
-        return np.vecdot((codes - wanted) @ h, codes - wanted)[..., None]
-
     learned = (below + (v.value > 0)).astype(np.int8)
-    return np.where(loss(learned) < loss(start), learned, start)
+    return min(start.codes, learned, key=lambda codes: np.vdot(curved(codes - wanted), codes - wanted))

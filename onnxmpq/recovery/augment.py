@@ -8,6 +8,7 @@ import numpy as np
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Feed
 
+FIRST_INDEX = 2**32  # beyond any real sample's
 PLAIN_SHARE = 0.1  # of the samples beyond the first round
 MIN_SIDE = 8  # a shorter axis holds channels, and not places
 MIN_CROP = 0.5  # of a side
@@ -22,7 +23,7 @@ def augmented(samples: Sequence[Sample], count: int, varied: Collection[str], se
         if index < len(samples)
         else samples[first]
         if plain[index]
-        else Sample(index, partial(_variation, samples[first], samples[second], varied, seed))
+        else Sample(FIRST_INDEX + index, partial(_variation, samples[first], samples[second], varied, seed))
         for index, (first, second) in enumerate(picks)
     ]
 

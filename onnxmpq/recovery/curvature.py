@@ -50,6 +50,16 @@ def measure_curvature(
     return {store: curvature for store, curvature in zip(stores, found, strict=True) if curvature}
 
 
+def steadier(halves: Array) -> tuple[Array, float]:
+    """The rows' gains from two halves of the samples, drawn together as far as the halves disagree; and their trust.
+
+    A classifier's head shows why: a few hundred samples touch few of its classes, yet all of them will be used.
+    """
+    first, second, both = (np.log(x + GAIN_FLOOR * x.mean() + 1e-300) for x in (*halves, halves.sum(axis=0)))
+    trust = float(np.clip(1 - np.var(first - second) / max(np.var(first + second), 1e-12), 0, 1))
+    return np.exp(both.mean() + trust * (both - both.mean())), trust
+
+
 def moment_bytes(layer: Layer) -> int:
     return 4 * layer.groups * layer.columns**2
 
@@ -74,7 +84,7 @@ class _Sums:
         self.layer, columns = layer, layer.columns
         self.products = np.zeros((layer.groups, columns, columns), np.float32)
         self.total, self.count = np.zeros((layer.groups, columns)), 0
-        self.gains = np.zeros(layer.rows)
+        self.gains, self._draws = np.zeros((2, layer.rows)), 0  # of every other draw
         self._per_draw = math.ceil(max(VECTORS_PER_COLUMN * columns, min(MIN_VECTORS, 128 * columns)) / samples)
         self._waiting: list[Array] = []
         self._rng = np.random.default_rng(0)
@@ -94,18 +104,18 @@ class _Sums:
             self.count += vectors.shape[1]
 
     def _vectors(self, draw: Pass) -> Array:
-        layer = self.layer
+        layer, gains, self._draws = self.layer, self.gains[self._draws % 2], self._draws + 1
         x, g = draw.values[layer.input], draw.grads.get(layer.output)
         if layer.kind == "embedding":
             if g is None:
                 return self.products[:, :0]
             g = g.reshape(x.size, -1)
-            np.add.at(self.gains, x.ravel(), np.vecdot(g, g))
+            np.add.at(gains, x.ravel(), np.vecdot(g, g))
             return g[None, g.any(axis=1)]
         positions = np.arange(count_positions(layer, x))
         if g is not None and layer.kind == "dense":
             g = g.reshape(-1, layer.rows)
-            self.gains += np.einsum("ij,ij->j", g, g)
+            gains += np.einsum("ij,ij->j", g, g)
             positions = positions[g.any(axis=1)]
         if len(positions) > self._per_draw:
             positions = np.sort(self._rng.choice(positions, self._per_draw, replace=False))
@@ -125,8 +135,11 @@ def _combined(parts: list[_Sums]) -> Curvature | None:
         part.products /= max(part.count, 1)
         power = float(np.einsum("gii->", part.products))
         is_table = part.layer.kind == "embedding"
-        own = part.gains * (1 if is_table else power)
-        gains += own + own.mean() * (TABLE_GAIN_FLOOR if is_table else GAIN_FLOOR)
+        own = part.gains.sum(axis=0) * (1 if is_table else power)
+        if is_table:
+            gains += own + own.mean() * TABLE_GAIN_FLOOR
+        elif own.any():
+            gains += (steady := steadier(part.gains)[0]) * (own.mean() / steady.mean())
         if len(parts) > 1 and power and all(other.gains.any() for other in parts):
             part.products *= own.sum() / power
     for part in parts[1:]:

@@ -9,6 +9,8 @@ which is GPTQ's result from one Cholesky factor and no inverse. Where a bias can
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,14 +24,22 @@ PANEL = 128
 PIECE = 1 << 20  # weights per pass
 
 
-def round_compensated(
-    matrix: Array, grids: Sequence[Grid], curvature: Curvature, has_bias: bool, scales: Sequence[Array] = ()
-) -> list[Encoding]:
-    """The scales are chosen here, unless they are given."""
-    groups, (rows, columns) = len(curvature.mean), matrix.shape
-    order, feedback, mean, importance = _factorise(curvature, has_bias)
-    by_row = np.repeat(importance, rows // groups, axis=0) if groups > 1 else importance
-    scales = scales or choose_scales(matrix, grids, by_row, curvature.row_gains)
+class Factors(NamedTuple):
+    order: Array  # of the columns
+    feedback: Array  # Aᵀ, in that order
+    mean: Array | None  # the input that the bias answers for, if there is one
+    importance: Array  # H's diagonal
+
+
+def round_compensated(matrix: Array, grids: Sequence[Grid], curvature: Curvature, has_bias: bool) -> list[Encoding]:
+    factors, groups = factorise(curvature, has_bias), len(curvature.mean)
+    by_row = np.repeat(factors.importance, len(matrix) // groups, axis=0) if groups > 1 else factors.importance
+    return round_with(factors, matrix, grids, choose_scales(matrix, grids, by_row, curvature.row_gains))
+
+
+def round_with(factors: Factors, matrix: Array, grids: Sequence[Grid], scales: Sequence[Array]) -> list[Encoding]:
+    (order, feedback, mean, _), (rows, columns) = factors, matrix.shape
+    groups = len(feedback)
     by_group = (len(grids), groups, rows // groups)
     codes, shifts = np.empty((*by_group, columns), np.int8), np.empty(by_group, np.float32)
     low, high = np.array([[grid.low, grid.high] for grid in grids], np.float32).T[..., None, None]
@@ -40,53 +50,68 @@ def round_compensated(
     for part in row_chunks(rows // groups, groups * columns, PIECE):
         w = np.repeat(matrix.reshape(groups, -1, columns)[:, part].swapaxes(1, 2)[None, :, order], len(grids), axis=0)
         steps = [np.repeat(s.reshape(groups, -1, s.shape[1])[:, part], blocks // s.shape[1], axis=2) for s in scales]
-        rounded = _sweep(w, feedback, np.stack(steps).swapaxes(2, 3).copy(), order // (columns // blocks), low, high)
+        rounded = _sweep(w, feedback, np.stack(steps).swapaxes(2, 3).copy(), (order // (columns // blocks)).tolist(), low, high)
         codes[:, :, part] = rounded[:, :, restore].swapaxes(2, 3)
-        shifts[:, :, part] = (mean[:, None, order] @ w)[:, :, 0]
+        shifts[:, :, part] = 0 if mean is None else (mean[:, None, order] @ w)[:, :, 0]
     codes, shifts = codes.reshape(len(grids), rows, columns), shifts.reshape(len(grids), rows)
-    return [Encoding(grid, codes[i], scales[i], shifts[i] if has_bias else None) for i, grid in enumerate(grids)]
+    return [Encoding(grid, codes[i], scales[i], None if mean is None else shifts[i]) for i, grid in enumerate(grids)]
 
 
-def _factorise(curvature: Curvature, has_bias: bool) -> tuple[Array, Array, Array, Array]:
-    """The order of the columns, Aᵀ in that order, the mean input that the bias answers for, and H's diagonal."""
+def damped(curvature: Curvature, has_bias: bool, order: Array | None = None, more: float = 0) -> Array:
+    """H as it is used: centred, damped, of unit size, and with its columns in `order`."""
     h, mean = curvature.second_moments, curvature.mean * has_bias
-    diagonal = np.maximum(h.diagonal(0, 1, 2) - mean**2, 0)
-    size = np.maximum(diagonal.mean(axis=1, keepdims=True), 1e-30)
-    order = np.argsort(-(diagonal / size).sum(axis=0), kind="stable")
+    diagonal, size = _diagonal(curvature, has_bias)
     # The fewer vectors per column H was summed from, the less its correlations are to be trusted.
-    damping = 0.003 + DAMPING * len(order) / max(curvature.count, 1)
-    ridge, back = damping * diagonal + 0.003 * size + 1e-4 * mean**2, order[::-1]
-    work = np.empty_like(h)
-    for rows in row_chunks(
-        len(order), h.size // len(order)
-    ):  # a piece at a time, for H may be most of the memory in use
-        centred = h[:, back[rows]].take(back, 2) - mean[:, back[rows], None] * mean[:, None, back]
-        np.divide(centred, size[..., None], out=work[:, rows])
-    np.einsum("gii->gi", work)[:] += (ridge / size)[:, back]
-    if len(work) > 1:
-        work = np.linalg.cholesky(work, upper=True)
-    else:
-        _cholesky_in_place(work[0])
+    damping = 0.003 + DAMPING * h.shape[1] / max(curvature.count, 1)
+    ridge, result = damping * diagonal + 0.003 * size + 1e-4 * mean**2 + more * size, np.empty_like(h)
+    order = np.arange(h.shape[1]) if order is None else order
+    for rows in row_chunks(len(order), h.size // len(order)):  # a piece at a time: H may be most of the memory in use
+        centred = h[:, order[rows]].take(order, 2) - mean[:, order[rows], None] * mean[:, None, order]
+        np.divide(centred, size[..., None], out=result[:, rows])
+    np.einsum("gii->gi", result)[:] += (ridge / size)[:, order]
+    return result
+
+
+def _diagonal(curvature: Curvature, has_bias: bool) -> tuple[Array, Array]:
+    """H's, and its mean."""
+    squares = curvature.second_moments.diagonal(0, 1, 2)
+    diagonal = np.maximum(squares - curvature.mean**2 * has_bias, 0)
+    # The centred moments of an input that hardly varies are float32's rounding noise.
+    return diagonal, diagonal.mean(axis=1, keepdims=True) + 1e-6 * squares.mean(axis=1, keepdims=True) + 1e-30
+
+
+def factorise(curvature: Curvature, has_bias: bool) -> Factors:
+    importance = np.divide(*_diagonal(curvature, has_bias))
+    order = np.argsort(-importance.sum(axis=0), kind="stable")
+    for more in 0, 1, 1e3, 1e9:  # that noise can leave H indefinite; enough damping gives nearest rounding
+        with suppress(np.linalg.LinAlgError):
+            work = _cholesky(damped(curvature, has_bias, order[::-1], more))
+            break
     work /= work.diagonal(0, 1, 2)[..., None].copy()
     flat, half = work.reshape(len(work), -1), work[0].size // 2
     for part in row_chunks(half, len(work)):  # reverses both axes
         near, far = flat[:, part], flat[:, ::-1][:, part]
         near[:], far[:] = far.copy(), near.copy()
-    return order, work, mean, diagonal / size + 1e-3
+    return Factors(order, work, curvature.mean if has_bias else None, importance + 1e-3)
 
 
-def _cholesky_in_place(h: Array) -> None:
-    """Leaves U, with UᵀU = H, in the upper triangle. LAPACK's wrappers would copy H, or hold the interpreter lock."""
+def _cholesky(groups: Array) -> Array:
+    """U, with UᵀU = H, in the upper triangles. A single H is overwritten: LAPACK's wrappers would copy it."""
+    if len(groups) > 1:
+        return np.linalg.cholesky(groups, upper=True)
+    (h,) = groups
     for rows in row_chunks(len(h), 1, PANEL):
         panel = h[rows, rows.start :]
         panel -= h[: rows.start, rows].T @ h[: rows.start, rows.start :]
         lower = np.linalg.cholesky(panel[:, : len(panel)].astype(np.float64))
         panel[:] = np.linalg.inv(lower).astype(h.dtype) @ panel
+    return groups
 
 
-def _sweep(w: Array, feedback: Array, steps: Array, block_of: Array, low: Array, high: Array) -> Array:
+def _sweep(w: Array, feedback: Array, steps: Array, block_of: list[int], low: Array, high: Array) -> Array:
     """The codes. `w` is overwritten with w − ŵ."""
-    codes, inverse = np.empty(w.shape, np.int8), 1 / steps
+    codes, low, high = np.empty(w.shape, np.int8), low[..., None], high[..., None]
+    blocks = [(step, 1 / step) for step in np.split(steps, steps.shape[2], axis=2)]
 
     def solve(start: int, stop: int, wanted: Array) -> None:
         """Round these columns. `wanted` is their values with the feedback from all earlier columns."""
@@ -98,14 +123,15 @@ def _sweep(w: Array, feedback: Array, steps: Array, block_of: Array, low: Array,
             )
             solve(start + half, stop, wanted[:, :, half:])
             return
-        for k in range(start, stop):
-            value = (feedback[:, k, None, start:k] @ w[:, :, start:k])[:, :, 0]
-            value += wanted[:, :, k - start]
-            value *= inverse[:, :, block_of[k]]
+        columns = (np.moveaxis(x[:, :, None], 3, 0) for x in (wanted, w[:, :, start:stop], codes[:, :, start:stop]))
+        for k, value, error, code in zip(range(start, stop), *columns, strict=True):
+            step, reciprocal = blocks[block_of[k]]
+            value += feedback[:, k, None, start:k] @ w[:, :, start:k]
+            value *= reciprocal
             np.minimum(np.maximum(np.rint(value, out=value), low, out=value), high, out=value)
-            codes[:, :, k] = value
-            value *= steps[:, :, block_of[k]]
-            w[:, :, k] -= value
+            code[...] = value
+            value *= step
+            error -= value
 
     solve(0, w.shape[2], w.copy())
     return codes

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxmpq.autodiff.factors import weight_gradient
+from onnxmpq.autodiff.factors import count_positions, weight_gradient
 from onnxmpq.autodiff.gradients import Gradients
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Feed
@@ -56,7 +56,9 @@ class Trainer:
         self._gradients = Gradients(simulator.model, example | self._weights, outputs, wanted, reads, training=True)
         values = self._gradients.run(example | self._weights, partial(metric.slope, teacher(example))).values
         self.learners = {
-            layer: _Learner(encodings[layer.store], bool(layer.bias), values[read])
+            layer: _Learner(
+                encodings[layer.store], bool(layer.bias), values[read], count_positions(layer, values[read])
+            )
             for layer, read in zip(layers, reads, strict=True)
             if layer.output in self._gradients.reached
         }
@@ -89,7 +91,7 @@ class Trainer:
 
 
 class _Learner:
-    def __init__(self, start: Encoding, has_bias: bool, example_input: Array) -> None:
+    def __init__(self, start: Encoding, has_bias: bool, example_input: Array, positions: int) -> None:
         self.start, self.now, self.has_bias = start, start, has_bias
         rows, columns = start.codes.shape
         self.offsets, self.gains, self.bias = (
@@ -97,6 +99,8 @@ class _Learner:
         )
         self.gain_unit = NOISE / np.sqrt(np.square(self._by_scale(start.codes), dtype=np.float32).mean(axis=2) + 1)
         self.bias_unit = NOISE * start.scales.mean(axis=1) * math.sqrt(columns * np.square(example_input).mean())
+        for unit in self.gain_unit, self.bias_unit:
+            unit /= math.sqrt(positions)  # their effects are alike at every position, and add up
 
     def step(self, weights: Array, bias: Array, rate: float) -> Encoding:
         start, decay = self.start, DECAY * rate

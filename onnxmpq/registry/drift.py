@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxmpq.metrics import Quality, Task
+from onnxmpq.metrics.intervals import log_spread
 from onnxmpq.registry.releases import Accepted
 
 SIGMAS = 2.6  # for each of three measures: about one false alert in a hundred audits
@@ -29,7 +30,7 @@ def drifts(then: Accepted, now: Quality, task: Task) -> Iterator[Drift]:
 
     # Agreement moves by whole samples, so the error shows a shift long before it does.
     before, after = (_deviation(x.error, task) for x in (then, now))
-    spread = math.hypot(*(_log_spread(x.error, x.standard_error) for x in (then, now)))
+    spread = math.hypot(*(log_spread(x.error, x.standard_error) for x in (then, now)))
     is_clear = now.error == math.inf or math.log((now.error + 1e-12) / (then.error + 1e-12)) > SIGMAS * spread
     yield Drift("deviation", before, after, after - before, is_clear)
 
@@ -38,9 +39,3 @@ def _deviation(error: float, task: Task) -> float:
     """The error in points. For scores, the most probability that can have moved, by Pinsker's inequality; for other
     outputs, the noise's amplitude as a share of the signal's."""
     return 100 * math.sqrt(error * {"embed": 2, "tensor": 1}.get(task, 0.5))
-
-
-def _log_spread(error: float, standard_error: float) -> float:
-    """Of the mean's logarithm. Where one sample makes most of the mean, the next may be far worse still."""
-    share = standard_error / error if 0 < error < math.inf else 0
-    return share / max(1 - share, 0.25)

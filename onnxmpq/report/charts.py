@@ -151,7 +151,7 @@ def front(axes: Axes, report: Report) -> None:
             zorder=3,
             **style,
         )
-    axes.set(xlabel=label, ylabel="tuning error")
+    axes.set(xlabel=label, ylabel="priced error")
     _logarithmic(axes, "y")
 
 
@@ -180,7 +180,7 @@ def recovery(axes: Axes, report: Report) -> None:
     axes.scatter(before, places, 45, BEFORE, label="without", zorder=3)
     axes.scatter(after, places, 45, AFTER, label="with", zorder=3)
     axes.set_yticks(places, [x.step + "\n(dropped)" * (not x.kept) for x in steps])
-    axes.set(xlabel="tuning error", ylim=(-0.6, len(steps) - 0.4))
+    axes.set(xlabel="priced error", ylim=(-0.6, len(steps) - 0.4))
     _logarithmic(axes, "x")
 
 

@@ -13,6 +13,7 @@ MODEL, CLOSEST, REPORT, ALLOCATION, TICKET = "model.onnx", "closest.onnx", "repo
 PAGE, SUMMARY = "report.html", "report.md"
 TEXTS = (REPORT, ALLOCATION, TICKET, PAGE, SUMMARY)
 RESULT_FILES = (MODEL, f"{MODEL}.data", CLOSEST, *TEXTS)
+MANIFEST = "release.json"
 PREVIOUS = "previous"
 
 
@@ -23,6 +24,8 @@ def check_folder(out: Path, inputs: Collection[Path] = ()) -> None:
         raise InputError(
             f"Results cannot be written to {out}: {existing} is not a writable folder. Choose another --out."
         )
+    if (out / MANIFEST).exists():
+        raise InputError(f"{out} is a release, which never changes. Choose another --out.")
     if not inputs:
         return
     present = [out / name for name in RESULT_FILES if (out / name).exists()]

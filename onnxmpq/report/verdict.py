@@ -73,7 +73,7 @@ def decisions(report: Report) -> Rows:
         step = measured.get(decision.step)
         outcome = ("kept" if step.kept else "dropped") if step else "run" if decision.tried else "not run"
         rows.append((decision.step, outcome, decision.reason, step and step.error_before, step and step.error_after))
-    return rows, ["step", "outcome", "reason", "error without", "error with"]
+    return rows, ["step", "outcome", "reason", "priced error without", "with"]
 
 
 def attempts(report: Report) -> Rows:

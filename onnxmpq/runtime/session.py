@@ -126,7 +126,7 @@ def accelerator() -> str:
 def trace(model: Model, feed: Feed) -> dict[str, Seen]:
     """Each tensor's shape and type in one real run. Static inference gives up on ordinary exports."""
     session = Session(cut(model, model.producer), optimise=False)
-    tensors = {value.name for value in session.native.get_outputs() if value.type.startswith("tensor")}
+    tensors = {value.name for value in session.native.get_outputs() if value.type.startswith(("tensor", "seq(map"))}
     values = {**model.weights, **feed, **{name: x for name, x in session.run(feed).items() if name in tensors}}
     return {name: Seen(value.shape, value.dtype) for name, value in values.items()}
 

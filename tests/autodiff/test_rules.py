@@ -45,7 +45,12 @@ CONSTANTS = {
         "pairs": np.array([[0, 1], [1, 3], [0, 1]]),
         "shape": np.array([3, *SHAPE]),
     },
-    **{"which": np.zeros((2, 4, 3, 6), np.int64), "sizes": np.array([1, 3])},
+    **{
+        "which": np.zeros((2, 4, 3, 6), np.int64),
+        "sizes": np.array([1, 3]),
+        "axis": np.array(2),
+        "spots": np.array([[0, 1], [1, 3]]),
+    },
 }
 UNARY = (
     "Neg Relu LeakyRelu Elu Sigmoid HardSigmoid HardSwish Tanh Softplus Mish Erf Gelu Exp Abs Sin Cos Identity Dropout"
@@ -53,6 +58,9 @@ UNARY = (
 UNARY += " Softmax LogSoftmax Flatten Transpose LpNormalization GlobalAveragePool GlobalMaxPool"
 UNARY += " com.microsoft.Gelu com.microsoft.QuickGelu com.microsoft.FastGelu"
 BODIES = [
+    "y = CumSum <exclusive = 1> (x, axis)",
+    "y = Trilu <upper = 0> (x, axis)",
+    "u = Tanh (x) s = GatherND (u, spots) y = ScatterND (x, spots, s)",
     *(f"y = {name} (x)" for name in UNARY.split()),
     *(f"e = Exp (x) y = {name} (e)" for name in ("Log", "Sqrt", "Reciprocal")),
     *(
@@ -152,7 +160,16 @@ def test_rule_matches_finite_differences(body):
 
 def test_every_rule_is_tried():
     tried = {op(node) for body in BODIES + CONVOLUTIONS for node in model_of(body).graph.node}
-    assert RULES.keys() - tried == {"SimplifiedLayerNormalization"}  # RMSNormalization's rule, under an older name
+    assert RULES.keys() - tried == {"SimplifiedLayerNormalization", "ai.onnx.ml.ZipMap"}  # RMSNormalization's; below
+
+
+def test_a_table_of_classes_hands_each_column_back_to_its_class():
+    text = (
+        "g (float[n, 3] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap <classlabels_int64s = [7, 2, 5]> (x) }"
+    )
+    feed = {"x": normal(2, 3)}
+    found = Gradients(loaded(build(text)), feed, ["y"], ["x"], []).run(feed, lambda values: {"y": values["y"]})
+    np.testing.assert_array_equal(found.grads["x"], feed["x"])  # of half the sum of squares
 
 
 @pytest.mark.parametrize("body", CONVOLUTIONS)

@@ -80,7 +80,14 @@ def test_a_miss_exits_3_and_sets_the_earlier_result_aside():
     earlier, result = contents("out"), call(f"{QUANTIZE} --max-size 1%")
     assert result.exit_code == 3
     assert "smallest size that can be reached" in result.stderr
-    assert contents("out").keys() == {"closest.onnx", "ticket.md", "report.json", "allocation.json", "report.html", "report.md"}
+    assert contents("out").keys() == {
+        "closest.onnx",
+        "ticket.md",
+        "report.json",
+        "allocation.json",
+        "report.html",
+        "report.md",
+    }
     assert contents("out/previous") == earlier
     assert r"\<b\>a\|b\</b\>\\x1b" in Path("out/ticket.md").read_text("utf-8")
     assert call(QUANTIZE).exit_code == 0

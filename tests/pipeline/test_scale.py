@@ -1,0 +1,76 @@
+"""What large models take: parts, borrowed weights, external data, limits and a cluster."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from distributed import LocalCluster
+from graphs import cnn, inputs_for, mlp, run, sqnr_db, transformer
+
+import onnxmpq
+from onnxmpq import InputError, machine, parallel, progress
+
+OPTIONS = {"target": "raspberry-pi-5", "max_size": "16%", "minimize": "error", "cache": False}
+
+
+@pytest.mark.parametrize("source", [cnn, transformer])
+def test_the_ways_of_a_huge_model_give_the_same_quality(tmp_path, monkeypatch, source):
+    options, data, test = OPTIONS | {"max_size": "22%"}, inputs_for(source(), 48), inputs_for(source(), 32, seed=5)
+    usual = onnxmpq.quantize(source(), data, **options)
+    onnx.save(source(), tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    for setting in "runtime.session.MAX_COPIED_BYTES", "runtime.session.MIN_BORROWED_BYTES", "memory.SHED_AFTER":
+        monkeypatch.setattr(f"onnxmpq.{setting}", 600)
+    monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 1)
+    monkeypatch.setattr("onnxmpq.graph.save.MAX_INLINE_BYTES", 1)
+    huge = onnxmpq.quantize(tmp_path / "model.onnx", data, out=tmp_path / "out", **options | {"max_size": "24%"})
+    assert huge.report.quantized.bytes == sum(file.stat().st_size for file in (tmp_path / "out").glob("model.onnx*"))
+    assert (tmp_path / "out/model.onnx.data").exists()
+    assert (
+        sqnr_db(run(source(), test), run(huge.model, test)) > sqnr_db(run(source(), test), run(usual.model, test)) - 3
+    )
+
+
+def test_a_containers_limits_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for cpu, memory, workers in ("250000 100000", "max", 3), ("max 100000", "1100000000", 2):
+        (tmp_path / "cpu.max").write_text(cpu)
+        (tmp_path / "memory.max").write_text(memory)
+        assert parallel.workers() == workers
+    (tmp_path / "memory.max").write_text("200000000")
+    with pytest.raises(InputError, match=r"GB of memory, and there is 0\.2 GB"):
+        onnxmpq.quantize(mlp(), iter(lambda: 1 / 0, None))
+
+
+def test_two_workers_of_which_one_is_killed_give_the_local_result(monkeypatch):
+    data = inputs_for(cnn(), 160)
+    monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 100_000)
+    local = onnxmpq.quantize(cnn(), data, **OPTIONS | {"max_size": "22%"})
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+    ) as cluster:
+        victims, ran = [next(iter(cluster.workers.values())).pid], set()
+
+        def kill_on_the_way(items, label, total):
+            for item in items:
+                ran.add(label)
+                if label == "Rounding weights" and victims:
+                    os.kill(victims.pop(), signal.SIGKILL)
+                yield item
+
+        token = progress.display.set(kill_on_the_way)
+        spread = onnxmpq.quantize(cnn(), data, cluster=cluster.scheduler_address, **OPTIONS | {"max_size": "22%"})
+        progress.display.reset(token)
+        assert cluster.scheduler.n_tasks > 10
+    assert not victims
+    assert spread.path.with_name("allocation.json").read_text() == local.path.with_name("allocation.json").read_text()
+    assert spread.path.read_bytes() == local.path.read_bytes()
+
+
+def test_a_cluster_without_the_extra_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[dask\]"'):
+        onnxmpq.quantize(mlp(), np.zeros((8, 128)), cluster="tcp://127.0.0.1:1")
