@@ -1,5 +1,6 @@
 """Mixed-precision quantization of ONNX models, to a budget, verified on the file that ships."""
 
+import gc
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,11 @@ def __getattr__(name: str) -> Any:
     """Import the numerical libraries on first use, so that `--help` answers at once."""
     if name not in __all__:
         raise AttributeError(f"module 'onnxmpq' has no attribute {name!r}")
-    from onnxmpq import api
-
+    collecting = gc.isenabled()
+    gc.disable()  # the collector would take a fifth of the imports' time
+    try:
+        from onnxmpq import api
+    finally:
+        if collecting:
+            gc.enable()
     return getattr(api, name)

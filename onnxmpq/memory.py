@@ -1,6 +1,9 @@
 """Keep large arrays in files, mapped into memory, so that only those in use take any."""
 
+import ctypes
 import mmap
+import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -16,8 +19,11 @@ ALIGNMENT = 64
 SHED_AFTER = 50_000_000  # bytes
 
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_arenas: weakref.WeakKeyDictionary[mmap.mmap, IO[bytes]] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 _read = 0
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_arenas.clear)  # or two processes would write to the same places
 
 
 def mapped(file: Path | IO[bytes]) -> mmap.mmap:
@@ -39,6 +45,13 @@ def shed(read: int = SHED_AFTER) -> None:
             _read = 0
             for map_ in _maps:
                 map_.madvise(mmap.MADV_DONTNEED)
+
+
+def make_room() -> None:
+    """Between two stages: hand back the mapped pages, and the freed memory that the C library would keep."""
+    shed()
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def append(file: IO[bytes], array: npt.NDArray[Any]) -> tuple[int, bool]:
@@ -69,9 +82,6 @@ def spilled(array: npt.NDArray[Any], large: int = LARGE) -> npt.NDArray[Any]:
         place = append(file, array)
         file.flush()
     return view(map_, array.shape, array.dtype, *place)
-
-
-_arenas: weakref.WeakKeyDictionary[mmap.mmap, IO[bytes]] = weakref.WeakKeyDictionary()
 
 
 def _arena_with_room(size: int) -> tuple[mmap.mmap, IO[bytes]]:

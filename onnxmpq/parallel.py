@@ -44,12 +44,14 @@ def pmap(function: Callable[[T], R], items: Collection[T], label: str = "", ahea
     return iter(track(_results(function, items, ahead), label, len(items)))
 
 
-def spread(function: Callable[[T], R], jobs: Collection[T], label: str) -> Iterator[R]:
+def spread(function: Callable[[T], R], jobs: Collection[T], label: str, labelled_inside: bool = False) -> Iterator[R]:
     """`map` for large jobs that use `pmap` themselves: one after another here, or side by side on a cluster.
 
     The function, the jobs and the results must pickle, and a job must change nothing, for it may run twice.
+    A function that is `labelled_inside` shows its own progress when it runs here.
     """
-    return iter(track(machines.get()(function, jobs), label, len(jobs)))
+    mapper = machines.get()
+    return iter(track(mapper(function, jobs), "" if labelled_inside and mapper is map else label, len(jobs)))
 
 
 def shards(items: Sequence[T]) -> list[Sequence[T]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 from onnxmpq.api.arguments import WIDTHS, PathLike, check_choices, checked_widths, open_cache, scratch_folder
 from onnxmpq.data.dataset import Data, Dataset
@@ -17,7 +18,7 @@ from onnxmpq.pipeline.deployment import Shapes
 from onnxmpq.pipeline.diagnosis import DiagnosisMethod, DiagnosisMetric
 from onnxmpq.pipeline.judgement import judgement
 from onnxmpq.pipeline.offer import Restrictions
-from onnxmpq.pipeline.request import Effort, Request
+from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.subject import ModelLike, open_model, prepare
 from onnxmpq.pipeline.sweep import sweep as run_sweep
 from onnxmpq.report import folder
@@ -25,6 +26,7 @@ from onnxmpq.report.document import Document
 from onnxmpq.runtime.cluster import on_cluster
 from onnxmpq.search.index import DEFAULT_DELTA
 
+SweepEffort = Literal["fast", "default"]
 DIAGNOSIS_SAMPLES, COMPARED_SAMPLES = 64, 256
 
 
@@ -78,7 +80,7 @@ def sweep(
     tokenizer: PathLike | None = None,
     task: Task | None = None,
     target: TargetLike = "cpu",
-    effort: Effort = "default",
+    effort: SweepEffort = "default",
     delta: float = DEFAULT_DELTA,
     shape: Shapes | None = None,
     provider: str | None = None,
@@ -90,7 +92,7 @@ def sweep(
     cache_size: str | int | None = None,
 ) -> Document:
     """Every uniform width beside the mixed Pareto front, with QuIDE's index and the knee."""
-    check_choices(task=(task, Task), effort=(effort, Effort))
+    check_choices(task=(task, Task), effort=(effort, SweepEffort))
     targets, goals = [load_target(target, provider, threads)], Goals(rewards_size=True)
     request = Request(targets, goals, Restrictions(both_storages=True), shape or {}, effort, delta=delta, seed=seed)
     with scratch_folder(out) as scratch, on_cluster(cluster):

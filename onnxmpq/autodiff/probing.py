@@ -15,7 +15,7 @@ from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap
 from onnxmpq.runtime.session import RuntimeRefusal
 
-BUNDLE_BYTES = 150_000_000
+BUNDLE_BYTES = 120_000_000
 
 
 def probed_gradients(

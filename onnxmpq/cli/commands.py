@@ -67,7 +67,13 @@ def demo(out: Path) -> None:
 @options.val_data
 @options.labels
 @options.task
-@options.effort
+@click.option(
+    "--effort",
+    type=click.Choice(["fast", "default", "max"]),
+    default="default",
+    help="fast: nearest rounding. default: rescaling, error-compensated rounding and coded weights; "
+    "AdaRound and training only to rescue a goal. max: always those too.",
+)
 @click.option("--time-budget", metavar="30m", help="Take only the steps of recovery that fit in this time.")
 @options.bits
 @click.option(
@@ -165,7 +171,7 @@ def diagnose(**given: Any) -> None:
 @options.val_data
 @options.labels
 @options.task
-@options.effort
+@click.option("--effort", type=click.Choice(["fast", "default"]), default="default", help="As for quantize.")
 @options.delta
 @options.shape
 @options.provider

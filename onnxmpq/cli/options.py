@@ -78,13 +78,6 @@ shape = click.option(
 provider = click.option("--provider", metavar="NAME", help="The execution provider that a measured target is timed on.")
 threads = click.option("--threads", type=click.IntRange(1), help="The threads that a measured target is timed on.")
 bits = click.option("--bits", callback=_widths, metavar="2,4,8", help="Use only these fixed weight widths.")
-effort = click.option(
-    "--effort",
-    type=click.Choice(["fast", "default", "max"]),
-    default="default",
-    help="fast: nearest rounding. default: rescaling, error-compensated rounding and coded weights; "
-    "AdaRound and training only to rescue a goal. max: always those too.",
-)
 delta = click.option(
     "--delta", type=float, default=0.15, show_default=True, help="The loss of accuracy, as a share, at which I′ is 0."
 )

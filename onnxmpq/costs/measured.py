@@ -193,7 +193,7 @@ def _is_rectified(model: Model, tensor: str) -> bool:
 
 def _ones(layer: Layer, grid: Grid) -> Encoding:
     rows, columns = layer.rows, layer.columns
-    codes = np.ones_like(layer.matrix, grid.snap(np.ones(1, np.float32)).dtype)
+    codes = np.broadcast_to(grid.snap(np.ones(1, np.float32)), (rows, columns))
     return Encoding(grid, codes, np.full((rows, columns // (grid.block or columns)), 1 / columns, np.float32))
 
 

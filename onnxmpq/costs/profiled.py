@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.optimize import nnls
 
 from onnxmpq.costs.costs import Cost, Costs, Offer
 from onnxmpq.formats import FLOAT, Array
@@ -85,6 +84,8 @@ def _sizes(of: Work | Timing) -> list[float]:
 
 class _Fit:
     def __init__(self, timings: Sequence[Timing], form: str) -> None:
+        from scipy.optimize import nnls  # slow to import, and only a profiled target needs it
+
         self.sizes: Array = np.array([_sizes(timing) for timing in timings], float)
         self.times: Array = np.array([timing.latency_ms[form] for timing in timings])
         unit, trust = self.sizes.max(axis=0) + 1, 1 / np.sqrt(self.times + self.times.mean() + 1e-6)

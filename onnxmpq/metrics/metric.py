@@ -199,4 +199,5 @@ def _across(g: Array, y: Array) -> Array:
 
 
 def _signs(like: Array, rng: np.random.Generator) -> Array:
-    return rng.integers(0, 2, like.shape, np.int8) * np.float32(2) - 1
+    bits = np.unpackbits(np.frombuffer(rng.bytes(like.size // 8 + 1), np.uint8), count=like.size)
+    return (bits.view(np.int8) * 2 - 1).astype(np.float32).reshape(like.shape)

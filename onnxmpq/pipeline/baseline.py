@@ -39,8 +39,9 @@ def why_go_on(request: Request, metric: Metric, tuning: Quality, baseline: Calla
         return "no goal was given, and ties go to less error"
     if goals.budgets or goals.minimize != "latency_ms":
         return "there is a budget to meet, or more than latency to minimise"
-    if request.effort == "max" or request.search != "ilp" or request.restrictions.bits or len(request.targets) > 1:
-        return "the options ask for a search"
+    steered = request.effort == "max" or request.search != "ilp" or request.restrictions.bits or request.replay
+    if steered or len(request.targets) > 1:
+        return "the options ask for more"
     if not (goals.by_own_metric or all(check.excess <= 1 for check in goals.checks(metric, tuning))):
         return "it misses the goal"
     if not all(check.is_confirmed for check in goals.checks(metric, baseline().validation)):

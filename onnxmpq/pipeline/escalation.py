@@ -13,8 +13,8 @@ from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.strategy import Strategy, Verdict
 from onnxmpq.quant.allocation import Learning, Recipe, Training
 
-WITHIN_REACH = 3.0  # × the goal; these steps have never gained more
-UNBUDGETED_SECONDS = 1200  # for both steps, where there is no --time-budget
+WITHIN_REACH = 2.0  # × the goal; these steps rarely halve an error
+UNBUDGETED_SECONDS = {"fast": 1, "default": 300, "max": 1200}  # for both steps, where there is no --time-budget
 LEARNING_SHARE = 0.45  # of the time
 RESERVE_RUNS, RESERVE_SECONDS = 3, 10  # for writing and verifying a step's file: per sample, and besides
 

@@ -29,7 +29,7 @@ from onnxmpq.quant.allocation import Recipe
 from onnxmpq.report.records import Attempt
 
 RESCALE_BITS_FOR_SIZE = 5
-FAST_CALIBRATION = 16  # fitting samples
+FAST_GLANCE = 16  # samples
 RUNS_TO_FINISH = 10  # about what pricing, searching and verifying take, in float runs per tuning sample
 
 
@@ -49,7 +49,7 @@ def prepare_search(subject: Subject, request: Request, scratch: Path) -> Prepara
     request.goals.check_applies_to(subject.metric)
     journal, stored = Journal(), request.replay.recipe if request.replay else None
     recipe = stored or _recipe(subject, request, journal)
-    calibration = Calibration(subject, request.targets, recipe.calibrated_on)
+    calibration = Calibration(subject, request.targets, recipe.glance)
     base, deployments = calibration.plain, list[Deployment]()
     feed = deployed_feed(base.steady, request.shapes, subject.example)
 
@@ -70,7 +70,7 @@ def prepare_search(subject: Subject, request: Request, scratch: Path) -> Prepara
     wanted, start = Wanted(), time.perf_counter()
     for deployment in deployments:
         wanted.add(deployment.steps, deployment.offer, deployment.target)
-    found = study(subject, base, wanted, recipe.rounding, recipe.calibrator)
+    found = study(subject, base, wanted, recipe.rounding, recipe.calibrator, glance=recipe.glance)
     recipe, seconds = recipe.model_copy(update={"rescale_bits": base.rescale_bits}), time.perf_counter() - start
     return Preparation(feed, calibration.plain, found, deployments, recipe, journal, seconds, settled)
 
@@ -94,7 +94,7 @@ def _recipe(subject: Subject, request: Request, journal: Journal) -> Recipe:
         corrected=True,
         compact=size_matters,
         calibrator=request.calibrator,
-        calibrated_on=FAST_CALIBRATION if request.effort == "fast" else None,
+        glance=FAST_GLANCE if request.effort == "fast" else None,
         task=subject.metric.task,
         noise_weight=subject.metric.noise_weight,
         seed=request.seed,

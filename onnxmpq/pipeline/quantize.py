@@ -108,7 +108,7 @@ class _Job:
 
     def escalate(self, verdict: Verdict) -> Verdict:
         request = self.request
-        deadline = request.deadline if request.time_budget else Deadline.after(UNBUDGETED_SECONDS)
+        deadline = request.deadline if request.time_budget else Deadline.after(UNBUDGETED_SECONDS[request.effort])
         waiting = len(request.targets) - request.targets.index(self.deployment.target)
         refinement = Refinement(self.subject, self.study, self.deployment, verdict.candidate.trial.allocation)
         escalation = Escalation(request, self.strategy, refinement, self.journal)

@@ -87,7 +87,7 @@ class Refinement:
         checking, start = time.perf_counter() - start, time.perf_counter()
         for _ in range(2):
             trainer.step(self._samples(BATCH, self.subject.samples.fit), rate=0)
-        affordable = (deadline.left - CHECKS * checking) / ((time.perf_counter() - start) / 2)
+        affordable = 0.9 * (deadline.left - CHECKS * checking) / ((time.perf_counter() - start) / 2)
         if affordable < MIN_STEPS:
             raise Declined(f"the time that is left allows {max(affordable, 0):.0f} steps, too few to gain by")
         steps = int(min(affordable, MAX_STEPS, max(EPOCHS * len(self.subject.samples.fit) / BATCH, MIN_STEPS)))

@@ -24,6 +24,7 @@ T = TypeVar("T")
 Encodings = dict[str, dict[Grid, Encoding]]  # by store
 Grids = Mapping[str, Collection[Grid]]
 
+ROUNDING = "Rounding weights"
 PART_BYTES = 450_000_000  # of second moments held at once; each part costs a pass over the fitting samples
 FLOPS = 40e9  # of one core, for estimates
 MAX_COLUMNS = 16_384  # beyond this, one layer's second moments would pass 1 GB
@@ -44,7 +45,8 @@ def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) 
     found = {stage: stage.read("rounding") for stage in parts}
     missing = [stage for stage in parts if found[stage] is None]
     job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)
-    for stage, encodings in zip(missing, spread(job, [parts[x] for x in missing], "Rounding weights"), strict=True):
+    results = spread(job, [parts[stage] for stage in missing], ROUNDING, labelled_inside=True)
+    for stage, encodings in zip(missing, results, strict=True):
         found[stage] = stage.write("rounding", encodings)
     return {store: by_grid for encodings in found.values() for store, by_grid in encodings.items()}
 
@@ -93,7 +95,7 @@ def _rounded(base: Calibrated, grids: Grids, curvature: dict[str, Curvature], co
         return {encoding.grid: replace(encoding, codes=spilled(encoding.codes, 1 << 18)) for encoding in encodings}
 
     largest_first: Sequence[str] = sorted(filter(grids.get, grids), key=lambda store: -stores[store][0].array.size)
-    return dict(zip(largest_first, pmap(encode, largest_first), strict=True))
+    return dict(zip(largest_first, pmap(encode, largest_first, ROUNDING if curvature else ""), strict=True))
 
 
 def _input_moments(layer: Layer, base: Calibrated) -> tuple[Array | None, Array | None]:

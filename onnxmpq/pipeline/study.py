@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxmpq.autodiff.probing import probed_gradients
@@ -72,8 +72,13 @@ def study(
     rounding: Rounding,
     calibrator: Calibrator = "gradient",
     measure: bool = False,
+    glance: int | None = None,
 ) -> Study:
-    """Prices come from the gradient wherever it reaches, unless `measure`, and from measuring elsewhere."""
+    """Prices come from the gradient wherever it reaches, unless `measure`, and from measuring elsewhere.
+
+    They are taken on the first `glance` tuning samples, or on all.
+    """
+    subject = replace(subject, tuning=subject.tuning[:glance])
     cache, stores = base.cache.under(wanted, rounding), by_store(base.layers)
     if rounding == "compensated":
         encodings = compensated(subject, base, wanted.grids, cache)
@@ -83,7 +88,7 @@ def study(
     def sizes(store: str) -> dict[Grid, int]:
         return {grid: stored_bytes(stores[store][0], grid, x.codes) for grid, x in encodings[store].items()}
 
-    prices, obstacles = cache.under(calibrator, measure).stage(
+    prices, obstacles = cache.under(calibrator, measure, glance).stage(
         "prices", lambda: _priced(subject, base, wanted, encodings, calibrator, measure)
     )
     found = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes, encodings), strict=True)))
@@ -93,7 +98,7 @@ def study(
 def _priced(
     subject: Subject, base: Calibrated, wanted: Wanted, encodings: Encodings, calibrator: Calibrator, measure: bool
 ) -> tuple[Prices, Mapping[str, str]]:
-    model, layers, metric, tune = base.steady, base.layers, subject.metric, subject.samples.tune
+    model, layers, metric, tune = base.steady, base.layers, subject.metric, [case.sample for case in subject.tuning]
     ranges = {site: base.statistics[site[0]].range for site in wanted.static}
     fixed = (
         ranges_by_divergence(model, ranges, tune) if calibrator == "kl" else ranges if calibrator == "minmax" else {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
 from onnxmpq.cache import Cache
 from onnxmpq.data.dataset import Data, Dataset
@@ -68,7 +69,10 @@ class Subject:
 def open_model(model: ModelLike, scratch: Path) -> Source:
     if isinstance(model, onnx.ModelProto):
         path = Path(tempfile.mkdtemp(dir=scratch)) / "source.onnx"
-        onnx.save(model, path)
+        try:
+            onnx.save(model, path)
+        except (ValueError, EncodeError) as error:
+            raise InputError("The model is over 2 GB. Save it with external data, and give its path.") from error
     elif isinstance(model, str | os.PathLike):
         path = Path(model)
     else:
@@ -78,7 +82,7 @@ def open_model(model: ModelLike, scratch: Path) -> Source:
     return source
 
 
-def read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> list[Sample]:
+def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> list[Sample]:
     if limit is not None and limit < MIN_SAMPLES:
         raise InputError(f"--samples {limit} is too few. Allow at least {MIN_SAMPLES}.")
     if not (inputs := [Input.of(value) for value in reference.source.model.shell.graph.input]):
@@ -105,7 +109,7 @@ def prepare(
     reference = Reference(source)
 
     def read(dataset: Dataset) -> list[Sample]:
-        return read_samples(reference, dataset, samples, seed)
+        return _read_samples(reference, dataset, samples, seed)
 
     if val_data is not None:
         parts = split(read(replace(dataset, labels=None)), read(replace(dataset, data=val_data)))
@@ -131,10 +135,22 @@ def prepare(
     tuning, validation = ([reference.case(x, found.get(x)) for x in part] for part in (parts.tune, parts.validation))
     if dataset.labels is not None or metric.has_scores:
         _check_labels(validation or tuning, metric)
-    seen = cache.stage("shapes", lambda: trace(steadied(normal), example))
     return Subject(
-        *(source, reference, normal, layers, parts, example, seen, run_seconds, metric, own_metric, tuning, validation),
-        *(source_sha256, data_sha256, cache.under(task, noise_weight)),
+        source=source,
+        reference=reference,
+        model=normal,
+        layers=layers,
+        samples=parts,
+        example=example,
+        seen=cache.stage("shapes", lambda: trace(steadied(normal), example)),
+        run_seconds=run_seconds,
+        metric=metric,
+        own_metric=own_metric,
+        tuning=tuning,
+        validation=validation,
+        source_sha256=source_sha256,
+        data_sha256=data_sha256,
+        cache=cache.under(task, noise_weight),
     )
 
 

@@ -18,6 +18,7 @@ from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Feed
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import Model
+from onnxmpq.memory import make_room
 from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap
 from onnxmpq.quant.encoding import row_chunks
@@ -42,9 +43,10 @@ def measure_curvature(
     sums = {layer: _Sums(layer, len(samples)) for layer in layers}
     felt = [layer.output for layer in layers if layer.kind in ("dense", "embedding")]
     gradients = probed_gradients(model, example, metric, felt, [layer.input for layer in layers])
-    for bundle in draws(gradients, metric, samples):
+    for bundle in draws(gradients, metric, samples, "Measuring curvature"):
         list(pmap(partial(_Sums.add, bundle=bundle), sorted(sums.values(), key=lambda x: -x.products.size)))
     del gradients, bundle
+    make_room()
     stores = by_store(layers)
     found = pmap(lambda sharers: _combined([sums.pop(layer) for layer in sharers]), stores.values())
     return {store: curvature for store, curvature in zip(stores, found, strict=True) if curvature}

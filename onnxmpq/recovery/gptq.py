@@ -50,7 +50,9 @@ def round_with(factors: Factors, matrix: Array, grids: Sequence[Grid], scales: S
     for part in row_chunks(rows // groups, groups * columns, PIECE):
         w = np.repeat(matrix.reshape(groups, -1, columns)[:, part].swapaxes(1, 2)[None, :, order], len(grids), axis=0)
         steps = [np.repeat(s.reshape(groups, -1, s.shape[1])[:, part], blocks // s.shape[1], axis=2) for s in scales]
-        rounded = _sweep(w, feedback, np.stack(steps).swapaxes(2, 3).copy(), (order // (columns // blocks)).tolist(), low, high)
+        rounded = _sweep(
+            w, feedback, np.stack(steps).swapaxes(2, 3).copy(), (order // (columns // blocks)).tolist(), low, high
+        )
         codes[:, :, part] = rounded[:, :, restore].swapaxes(2, 3)
         shifts[:, :, part] = 0 if mean is None else (mean[:, None, order] @ w)[:, :, 0]
     codes, shifts = codes.reshape(len(grids), rows, columns), shifts.reshape(len(grids), rows)
@@ -134,4 +136,5 @@ def _sweep(w: Array, feedback: Array, steps: Array, block_of: list[int], low: Ar
             error -= value
 
     solve(0, w.shape[2], w.copy())
+    del solve  # it refers to itself, and would keep its arrays until the collector came
     return codes

@@ -8,7 +8,7 @@ from onnxmpq.metrics import Quality, Task
 from onnxmpq.metrics.intervals import log_spread
 from onnxmpq.registry.releases import Accepted
 
-SIGMAS = 2.6  # for each of three measures: about one false alert in a hundred audits
+SIGMAS = 2.6  # chance passes this about once in 200 times
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,15 @@ def drifts(then: Accepted, now: Quality, task: Task) -> Iterator[Drift]:
     before, after = (_deviation(x.error, task) for x in (then, now))
     spread = math.hypot(*(log_spread(x.error, x.standard_error) for x in (then, now)))
     is_clear = now.error == math.inf or math.log((now.error + 1e-12) / (then.error + 1e-12)) > SIGMAS * spread
-    yield Drift("deviation", before, after, after - before, is_clear)
+    yield Drift("deviation", before, after, after - before, is_clear or _is_noisier(then, now))
+
+
+def _is_noisier(then: Accepted, now: Quality) -> bool:
+    """A confident classifier's error comes from a few samples, and proves little. Its outputs' noise comes from all."""
+    if not 0 < now.noise_ratio < math.inf:
+        return False
+    spread = math.log(now.noise_interval[1] / now.noise_ratio) / 2 * math.sqrt(1 + now.samples / then.samples)
+    return (then.sqnr_db - now.sqnr_db) / 10 * math.log(10) > SIGMAS * spread
 
 
 def _deviation(error: float, task: Task) -> float:

@@ -26,6 +26,7 @@ class Accepted(BaseModel):
     samples: int
     error: float
     standard_error: float
+    sqnr_db: float
     agreement: float | None
     accuracy: float | None
 

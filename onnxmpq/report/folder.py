@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,34 +38,34 @@ def check_folder(out: Path, inputs: Collection[Path] = ()) -> None:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A folder whose files move into `out` together once all are whole, with the model last."""
+def staged(out: Path) -> Iterator[Callable[[str], Path]]:
+    """Gives a place for each file by its name. They move into `out` together once all are whole, the model last."""
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=out) as name:
-        yield Path(name)
-        for file in sorted(Path(name).iterdir(), key=lambda file: file.name == MODEL):
-            file.replace(out / file.name)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=out) as stage:
+        yield lambda name: Path(stage) / f"{name}.part"
+        for file in sorted(Path(stage).iterdir(), key=lambda file: file.stem == MODEL):
+            file.replace(out / file.stem)
 
 
 def write_texts(out: Path, texts: Mapping[str, str]) -> None:
     with staged(out) as stage:
         for name, text in texts.items():
-            (stage / name).write_text(text, "utf-8")
+            stage(name).write_text(text, "utf-8")
 
 
 def write_result(out: Path, model: Path, met: bool, texts: Mapping[str, str]) -> Path:
     """A miss moves an earlier model.onnx and its reports into previous/, so that no script ships it by mistake."""
     with staged(out) as stage:
         for name, text in texts.items():
-            (stage / name).write_text(text, "utf-8")
+            stage(name).write_text(text, "utf-8")
         for file in model.parent.iterdir():  # any external data keeps the name that the model knows it by
-            shutil.copyfile(file, stage / (CLOSEST if file == model and not met else file.name))
+            shutil.copyfile(file, stage(CLOSEST if file == model and not met else file.name))
         old = [out / name for name in RESULT_FILES if (out / name).exists()]
         if not met and out / MODEL in old:
             (out / PREVIOUS).mkdir(exist_ok=True)
             for file in old:
                 file.replace(out / PREVIOUS / file.name)
         for file in old:
-            if not (stage / file.name).exists():
+            if not stage(file.name).exists():
                 file.unlink(missing_ok=True)
     return out / (MODEL if met else CLOSEST)

@@ -18,13 +18,13 @@ from onnxmpq import memory
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Array, Feed
 from onnxmpq.graph.builder import Builder
-from onnxmpq.graph.model import Model, Seen, copied, onnx_type
+from onnxmpq.graph.model import Model, Seen, copied, onnx_type, op
 from onnxmpq.graph.save import save
 from onnxmpq.graph.surgery import cut
 
 CPU = "CPUExecutionProvider"
 GPUS = "CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"
-MAX_COPIED_BYTES, MIN_BORROWED_BYTES = 200_000_000, 100_000
+MAX_COPIED_BYTES, MIN_BORROWED_BYTES = 300_000_000, 100_000
 _FAILURES = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
 
 
@@ -63,10 +63,10 @@ class Session:
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         if isinstance(model, Model):
-            if borrow and (not optimise or sum(array.nbytes for array in model.weights.values()) > MAX_COPIED_BYTES):
+            if borrow and (not optimise or _copied_bytes(model) > MAX_COPIED_BYTES):
                 model, self._borrowed = _with_weights_as_inputs(model)
             save(model, model := self._own_folder() / "model.onnx", external=True)
-        memory.shed()
+        memory.make_room()
         try:
             self.native = ort.InferenceSession(str(model), options, [provider], enable_fallback=False)
         except _FAILURES as error:
@@ -74,6 +74,7 @@ class Session:
                 f"onnxruntime {ort.__version__} cannot load the model: {first_line(error)} "
                 "Export it again with operators that onnxruntime runs."
             ) from error
+        memory.make_room()
         if provider not in self.native.get_providers():
             raise InputError(f"onnxruntime could not start its {provider}. Check the device and its drivers.")
         self.inputs = [value.name for value in self.native.get_inputs() if value.name not in self._borrowed]
@@ -129,6 +130,11 @@ def trace(model: Model, feed: Feed) -> dict[str, Seen]:
     tensors = {value.name for value in session.native.get_outputs() if value.type.startswith(("tensor", "seq(map"))}
     values = {**model.weights, **feed, **{name: x for name, x in session.run(feed).items() if name in tensors}}
     return {name: Seen(value.shape, value.dtype) for name, value in values.items()}
+
+
+def _copied_bytes(model: Model) -> int:
+    """onnxruntime repacks the weights that it multiplies by, and maps those that it only looks up."""
+    return sum(x.nbytes for name, x in model.weights.items() if any(op(n) != "Gather" for n in model.readers[name]))
 
 
 def _with_weights_as_inputs(model: Model) -> tuple[Model, Feed]:
