@@ -10,14 +10,29 @@ from zoo import Entry, report, run_tables, session, timed, usage
 
 import onnxmpq
 
-DECODER = "smollm2"
+DECODER, SAMPLES = "smollm2", 48
 
 
 def quantized(entry: Entry, name: str, *options: object) -> Path:
     given = json.loads((entry.folder / "options.json").read_text())
     words = [word for key, value in given.items() for word in (f"--{key}", value)]
     out = entry.work / name
-    timed([sys.executable, "-m", "onnxmpq", "quantize", entry.model, *words, *options, "--out", out], out)
+    timed(
+        [
+            sys.executable,
+            "-m",
+            "onnxmpq",
+            "quantize",
+            entry.model,
+            *words,
+            "--samples",
+            SAMPLES,
+            *options,
+            "--out",
+            out,
+        ],
+        out,
+    )
     return next(out.glob("*.onnx"))
 
 
@@ -54,7 +69,6 @@ def default_goal(zoo: dict[str, Entry]) -> list[dict[str, object]]:
                 "SQNR dB": quality["SQNR dB"],
                 "KL": quality["KL"] if found["task"] in ("classify", "next-token") else None,
                 "speed-up": before["latency_ms"] / after["latency_ms"],
-                "tool s": round(usage(file).seconds),
                 "peak MB": round(usage(file).peak_mb),
             }
         )

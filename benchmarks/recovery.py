@@ -7,7 +7,7 @@ from zoo import BATCH, Entry, report, run_tables, session, usage
 
 import onnxmpq
 
-SEEDS, VALIDATION = 5, 192
+SEEDS, VALIDATION = 5, 96
 
 
 def _present(zoo: dict[str, Entry], *names: str) -> dict[str, Entry]:

@@ -84,6 +84,11 @@ class Grid:
     floating: bool = False
 
     @property
+    def is_wide(self) -> bool:
+        """Its integers take more than a byte, so they are only ever stored, and never computed with."""
+        return self.bits > 8 and not self.floating
+
+    @property
     def low(self) -> int:
         return -self.high if self.coded or self.floating else max(-int(2 ** (self.bits - 1)), -self.limit)
 
@@ -95,12 +100,14 @@ class Grid:
 
     def within(self, limit: int) -> "Grid":
         """This grid inside ±limit: the same grid, if it already is."""
-        return replace(self, limit=limit) if limit < -self.low and not self.floating else self
+        return replace(self, limit=limit) if limit < -self.low and self.bits <= 8 and not self.floating else self
 
     def snap(self, values: Array) -> Array:
         """The nearest codes, for values that are already divided by their scale."""
         inside = np.clip(values, self.low, self.high)
-        return inside.astype(SMALL_FLOATS[self.bits]) if self.floating else np.rint(inside, out=inside).astype(np.int8)
+        if self.floating:
+            return inside.astype(SMALL_FLOATS[self.bits])
+        return np.rint(inside, out=inside).astype(np.int16 if self.is_wide else np.int8)
 
 
 @dataclass(frozen=True, order=True)

@@ -62,6 +62,8 @@ def diagnose(
     """The error that each layer's weights cost alone at each width, and its input alone at 8 bits."""
     check_choices(task=(task, Task), method=(method, DiagnosisMethod), metric=(metric, DiagnosisMetric))
     widths = checked_widths(bits) or WIDTHS
+    if max(widths) > 8:
+        raise InputError("A diagnosis is of widths from 2 to 8. Leave the others out of --bits.")
     with scratch_folder(out) as scratch, on_cluster(cluster):
         limit = DIAGNOSIS_SAMPLES if samples is None else samples
         dataset = Dataset(data, None, preprocess, tokenizer)

@@ -43,8 +43,8 @@ def check_choices(**options: tuple[object, Any]) -> None:
 
 
 def checked_widths(bits: Collection[int] | None) -> Collection[int] | None:
-    if bits is not None and not (bits and set(bits) <= {*WIDTHS, 16, 32}):
+    if bits is not None and not (bits and set(bits) <= {*WIDTHS, 12, 16, 32}):
         raise InputError(
-            f"--bits cannot be {bits}. Give widths from 2 to 8, 16 for float16 or 32 for float, such as 2,4,8."
+            f"--bits cannot be {bits}. Give widths from 2 to 8, 12, 16 for float16 or 32 for float, such as 2,4,8."
         )
     return bits

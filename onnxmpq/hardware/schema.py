@@ -36,7 +36,7 @@ class Conventions(Table):
 class Kernel(Table):
     layers: list[LayerKind]
     activations: Literal["static", "dynamic", "float", "float16", "float8"]
-    weight_bits: list[Literal[2, 3, 4, 5, 6, 7, 8]] = [8]
+    weight_bits: list[Literal[2, 3, 4, 5, 6, 7, 8, 12]] = [8]
     activation_bits: list[Literal[2, 3, 4, 5, 6, 7, 8, 16]] = [8]
     weight_limit: Annotated[int, Field(ge=1, le=127)] = 127
     block: Literal[0, 16, 32, 64, 128, 256] = 0
@@ -50,6 +50,8 @@ class Kernel(Table):
             raise ValueError("dynamic activations and blocks are for dense layers")
         if self.block and (self.activations != "float" or not set(self.weight_bits) <= {2, 4, 8}):
             raise ValueError("a block needs float activations and weight_bits of 2, 4 or 8")
+        if 12 in self.weight_bits and (self.activations != "float" or "embedding" in self.layers):
+            raise ValueError("12-bit weights need float activations, and are not for embeddings")
         if self.activations != "static" and self.activation_bits != [8]:
             raise ValueError("activation_bits is for static activations")
         return self

@@ -73,7 +73,7 @@ class Target(Table):
         """The grid of the weights in this format; None for float."""
         if not (kernel := self.kernel(kind, format_)):
             return None
-        limit = CODED_LIMIT if format_.coded else 127
+        limit = CODED_LIMIT if format_.coded else 2 ** (max(int(format_.weight_bits), 8) - 1) - 1
         return Grid(format_.weight_bits, format_.block, limit, format_.coded, format_.floating).within(
             kernel.weight_limit
         )

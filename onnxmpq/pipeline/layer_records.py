@@ -22,7 +22,11 @@ def layer_records(
     for layer in study.base.layers:
         format_, encoding = trial.allocation[layer.name], trial.encodings.get(layer.store)
         costs, work = deployment.costs.steps[layer.name], deployment.work.steps[layer.name]
-        by_grid = {grid: x for grid, x in sorted(prices.weights.get(layer.store, {}).items()) if not grid.floating}
+        by_grid = {
+            grid: x
+            for grid, x in sorted(prices.weights.get(layer.store, {}).items())
+            if not (grid.floating or grid.is_wide)
+        }
         widths = {f"w{'~' * grid.coded}{grid.bits:g}": x for grid, x in by_grid.items() if not grid.block}
         at_8_bits = prices.static.get((layer.input, target.levels(Format(8, 8))))
         price = prices.weights[layer.store][encoding.grid] if encoding else 0.0

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from onnxmpq.data.samples import Sample
 from onnxmpq.deadline import Deadline
 from onnxmpq.graph.layers import Layer, by_store
@@ -127,7 +129,7 @@ class Refinement:
         """Those with integer weights of their own, in running order."""
         alone = [first for first, *others in by_store(self.study.base.layers).values() if not others]
         able = [x for x in alone if x.kind in ("conv", "depthwise", "dense") and x.columns <= MAX_COLUMNS]
-        if not (layers := [x for x in able if x.store in weights and not weights[x.store].grid.floating]):
+        if not (layers := [x for x in able if x.store in weights and weights[x.store].codes.dtype == np.int8]):
             raise Declined("no convolution or dense layer has integer weights of its own")
         return layers
 

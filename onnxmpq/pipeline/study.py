@@ -62,7 +62,12 @@ class Study:
     sizes: Mapping[str, Mapping[Grid, int]]  # by store: the bytes of each encoding
 
     def encodings_for(self, allocation: Allocation, steps: Sequence[Step], target: Target) -> dict[str, Encoding]:
-        return {store: self.encodings[store][grid] for store, grid in grids_of(allocation, steps, target).items()}
+        """Few layers ever need a wide grid, so those are rounded only now."""
+        grids = grids_of(allocation, steps, target)
+        missing = {store: [grid] for store, grid in grids.items() if grid not in self.encodings[store]}
+        for store, found in nearest(self.base, missing).items():
+            self.encodings[store] |= found
+        return {store: self.encodings[store][grid] for store, grid in grids.items()}
 
 
 def study(
@@ -80,19 +85,28 @@ def study(
     """
     subject = replace(subject, tuning=subject.tuning[:glance])
     cache, stores = base.cache.under(wanted, rounding), by_store(base.layers)
+    narrow = {store: [grid for grid in grids if not grid.is_wide] for store, grids in wanted.grids.items()}
     if rounding == "compensated":
-        encodings = compensated(subject, base, wanted.grids, cache)
+        encodings = compensated(subject, base, narrow, cache)
     else:
-        encodings = cache.stage("rounding", lambda: nearest(base, wanted.grids, correct_bias=rounding == "nearest"))
+        encodings = cache.stage("rounding", lambda: nearest(base, narrow, correct_bias=rounding == "nearest"))
 
-    def sizes(store: str) -> dict[Grid, int]:
+    def sizes_of(store: str) -> dict[Grid, int]:
         return {grid: stored_bytes(stores[store][0], grid, x.codes) for grid, x in encodings[store].items()}
 
     prices, obstacles = cache.under(calibrator, measure, glance).stage(
         "prices", lambda: _priced(subject, base, wanted, encodings, calibrator, measure)
     )
-    found = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes, encodings), strict=True)))
-    return Study(base, encodings, prices, obstacles, found)
+    sizes = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes_of, encodings), strict=True)))
+    for store, wide in ((store, grid) for store, grids in wanted.grids.items() for grid in grids if grid.is_wide):
+        # Each bit quarters the error. Two are written off, since a wide grid has no compensation.
+        known = prices.weights.setdefault(store, {})
+        known[wide] = min(
+            (x / 4 ** (wide.bits - grid.bits - 2) for grid, x in known.items() if grid.bits == 8), default=0.0
+        )
+        sizes.setdefault(store, {})[wide] = stored_bytes(stores[store][0], wide)
+        encodings.setdefault(store, {})
+    return Study(base, encodings, prices, obstacles, sizes)
 
 
 def _priced(

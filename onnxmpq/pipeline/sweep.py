@@ -50,7 +50,9 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
 
     uniform, mixed = [], []
     fixed = {
-        f.weight_bits for step, f in menu.options if step.layer and not (f.coded or f.block or f.floating or f.is_float)
+        f.weight_bits
+        for step, f in menu.options
+        if step.layer and f.weight_bits <= 8 and not (f.coded or f.block or f.floating)
     }
     for bits in sorted(fixed, reverse=True):
         choice = menu.uniform(Format(bits, 8))

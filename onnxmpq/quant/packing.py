@@ -19,11 +19,17 @@ UNPACKING_BYTES = 330  # about what the operators take up in the file
 
 def packed_bytes(count: int, bits: int) -> int:
     """What `count` values take in the file: packed, unless so few that the unpacking would outweigh the gain."""
+    if bits > 8:
+        return count + -(-count // RUNS) * (bits - 8) + UNPACKING_BYTES
     return min(count, -(-count // RUNS) * bits + UNPACKING_BYTES)
 
 
 def store_packed(graph: Builder, codes: Array, bits: int) -> str:
-    """Add signed `codes` to the graph in `bits` bits each. Returns the name of the int8 tensor."""
+    """Add signed `codes` to the graph in `bits` bits each. Returns the int8 tensor; a float32 one past 8 bits."""
+    if (rest := bits - 8) > 0:
+        high = graph.cast(graph.constant((codes >> rest).astype(np.int8), "codes"), np.float32)
+        low = graph.cast(store_bits(graph, (codes & (2**rest - 1)).astype(np.uint8), rest), np.float32)
+        return graph.op("Add", graph.op("Mul", high, np.float32(2**rest)), low)
     if packed_bytes(codes.size, bits) == codes.size:
         return graph.constant(codes, "codes")
     offset = np.int8(2 ** (bits - 1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from onnxmpq.formats import Array, Format, Grid
+from onnxmpq.formats import FLOAT_BITS, Array, Format, Grid
 from onnxmpq.graph.builder import Builder, ints
 from onnxmpq.graph.layers import Layer
 from onnxmpq.hardware.target import Target
@@ -29,7 +29,7 @@ def opset_for(format_: Format, target: Target) -> int:
         return 25
     if format_.block or (native and format_.weight_bits == 4) or format_.activation_bits == 16:
         return 21
-    return PACKING_OPSET if format_.weight_bits < 8 else 0
+    return PACKING_OPSET if format_.weight_bits not in (8, FLOAT_BITS) else 0
 
 
 def stored_bytes(layer: Layer, grid: Grid, codes: Array | None = None) -> int:

@@ -112,3 +112,14 @@ def test_tensorrt_gets_pairs_on_inputs_and_on_the_skip_branch_alone(tmp_path):
     (residual,) = (node for node in graph.node if node.op_type == "Add")
     assert [maker[name] for name in residual.input] == ["Conv", "DequantizeLinear"]
     assert sum(node.op_type == "QuantizeLinear" for node in graph.node) == 5
+
+
+@pytest.mark.parametrize("source", [cnn, mlp])
+def test_twelve_bits_gain_their_24_db_on_the_float_kernels(tmp_path, source):
+    feed, (eight, twelve) = (
+        inputs_for(source(), 16),
+        (in_formats(source(), tmp_path, f"w{n}a32", effort="fast") for n in (8, 12)),
+    )
+    coarse, fine = (sqnr_db(run(source(), feed), run(x.model, feed)) for x in (eight, twelve))
+    assert (20 < fine - coarse < 28, kernels(twelve.model)) == (True, kernels(source()))
+    assert twelve.path.stat().st_size < 0.48 * source().ByteSize()
