@@ -57,7 +57,9 @@ def default_goal(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     for name, entry in zoo.items():
         found = report(file := quantized(entry, "default"))
         if any("random numbers" in note for note in found["notes"]):
-            quality = {"SQNR dB": onnxmpq.compare(entry.model, file, entry.folder / "test")["quantized"]["sqnr_db"]}
+            quality = {
+                "SQNR dB": onnxmpq.compare(entry.model, file, entry.folder / "test", samples=16)["quantized"]["sqnr_db"]
+            }
         else:
             quality = scored(entry, file)
         before, after = found["float"], found["quantized"]

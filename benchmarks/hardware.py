@@ -7,7 +7,7 @@ import timeit
 
 import numpy as np
 from scipy.stats import spearmanr
-from zoo import Entry, ratios, run_tables, session
+from zoo import Entry, ratios, report, run_tables, session
 
 import onnxmpq
 from onnxmpq.formats import INT8, Format

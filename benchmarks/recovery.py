@@ -1,4 +1,7 @@
-"""Quality goals, their intervals, the most effort, the cache and the audit. `intervals` needs labels.npy for test.npz."""
+"""Quality goals, their intervals, the most effort, the cache and the audit.
+
+`intervals` needs a labels.npy for test.npz.
+"""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""The one exception that is the user's to fix."""
+"""The exception that is the user's to fix, and one that is nobody's fault."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -21,6 +21,10 @@ class InputError(ValueError):
         return cls(
             f'{purpose} needs the {extra} extra. Install it with `pip install ".[{extra}]"` in the onnxmpq folder.'
         )
+
+
+class Declined(Exception):
+    """A rule or a step does not apply here. The message says why, and goes into the report."""
 
 
 def first_line(error: BaseException) -> str:

@@ -10,26 +10,3 @@ from onnxmpq.metrics import UserMetric
 from onnxmpq.registry import Release
 from onnxmpq.report.document import Document
 from onnxmpq.report.records import Report
-
-__all__ = [
-    "Document",
-    "Options",
-    "Release",
-    "Report",
-    "Result",
-    "UserMetric",
-    "audit",
-    "compare",
-    "demo",
-    "diagnose",
-    "get_release",
-    "inspect",
-    "list_releases",
-    "list_targets",
-    "profile",
-    "quantize",
-    "quantize_many",
-    "show_release",
-    "show_target",
-    "sweep",
-]

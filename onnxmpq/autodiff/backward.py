@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxmpq.autodiff import elementwise, linear, movement, reductions
-from onnxmpq.autodiff.tape import Declined, Tape
+from onnxmpq.autodiff.tape import Tape
+from onnxmpq.errors import Declined
 from onnxmpq.graph.builder import Builder
 from onnxmpq.graph.model import Model, Seen, copied, op, reads
 from onnxmpq.graph.opset import at_least

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxmpq.autodiff.tape import Declined, Rule, Tape
+from onnxmpq.autodiff.tape import Rule, Tape
+from onnxmpq.errors import Declined
 from onnxmpq.formats import Array
 from onnxmpq.graph.model import optional_input
 

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 
-from onnxmpq.autodiff.tape import Declined, Rule, Tape
+from onnxmpq.autodiff.tape import Rule, Tape
+from onnxmpq.errors import Declined
 from onnxmpq.graph.builder import Operand, ints
 from onnxmpq.graph.model import rewired
 from onnxmpq.graph.window import Window

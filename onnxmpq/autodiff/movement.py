@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from onnxmpq.autodiff.tape import Declined, Rule, Tape
+from onnxmpq.autodiff.tape import Rule, Tape
+from onnxmpq.errors import Declined
 from onnxmpq.graph.builder import ints
 from onnxmpq.graph.model import optional_input, rewired
 

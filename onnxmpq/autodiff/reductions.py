@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxmpq.autodiff.tape import Declined, Rule, Tape, per_channel
+from onnxmpq.autodiff.tape import Rule, Tape, per_channel
+from onnxmpq.errors import Declined
 from onnxmpq.graph.builder import ints
 from onnxmpq.graph.model import optional_input
 

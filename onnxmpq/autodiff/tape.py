@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
+from onnxmpq.errors import Declined
 from onnxmpq.formats import Array
 from onnxmpq.graph.builder import Builder, Operand, ints
 from onnxmpq.graph.model import Seen, attributes, op, optional_input
-
-
-class Declined(Exception):
-    """A rule does not cover this use of its operator. The message says why."""
 
 
 class Tape:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxmpq.deadline import Deadline
+from onnxmpq.errors import Declined
 from onnxmpq.goals import worst
 from onnxmpq.pipeline.journal import ADAROUND, TRAINING, Journal
-from onnxmpq.pipeline.refinement import Declined, Refinement, Weights
+from onnxmpq.pipeline.refinement import Refinement, Weights
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.strategy import Strategy, Verdict
 from onnxmpq.quant.allocation import Learning, Recipe, Training

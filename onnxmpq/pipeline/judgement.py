@@ -15,7 +15,7 @@ from onnxmpq.runtime.session import RuntimeRefusal
 from onnxmpq.runtime.timing import time_against
 from onnxmpq.sensitivity.attribution import attribute
 
-LOCATED_SAMPLES = 16
+LOCATED_SAMPLES = 8
 SATURATED = 2.0  # × the error without fusion
 
 

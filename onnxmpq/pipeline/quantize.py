@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxmpq.deadline import Deadline
+from onnxmpq.errors import Declined
 from onnxmpq.pipeline.bench import Bench, Trial
 from onnxmpq.pipeline.budgeting import TIE, Budgeting, Candidate
 from onnxmpq.pipeline.deployment import Deployment
@@ -15,7 +16,7 @@ from onnxmpq.pipeline.journal import GPTQ, MIXED
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.methods import Methods
 from onnxmpq.pipeline.preparation import Preparation
-from onnxmpq.pipeline.refinement import Declined, Refinement, Weights
+from onnxmpq.pipeline.refinement import Refinement, Weights
 from onnxmpq.pipeline.reporting import Run, build_report
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.rounding import nearest

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.deadline import Deadline
+from onnxmpq.errors import Declined
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
@@ -38,10 +39,6 @@ SECONDS_PER_WEIGHT = 20e-9  # of one iteration, beside its matrix product
 EPOCHS, MIN_STEPS, MAX_STEPS = 100, 24, 2000
 CHECKS = 10  # of the tuning error, in one training
 MAX_TRAINED_WEIGHTS = 150_000_000  # training takes some 60 bytes a weight
-
-
-class Declined(Exception):
-    """A step cannot be taken. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +94,9 @@ class Refinement:
         plan = Training(steps=steps, kept_step=0)
         for step, found in self._steps(weights, steps):
             late = deadline.left < checking
-            if (late or step * CHECKS % steps < CHECKS) and self._size(found) <= room:
-                if (error := self._error(session, found)) < least:
-                    weights, least, plan = found, error, Training(steps=steps, kept_step=step)
+            is_checked = (late or step * CHECKS % steps < CHECKS) and self._size(found) <= room
+            if is_checked and (error := self._error(session, found)) < least:
+                weights, least, plan = found, error, Training(steps=steps, kept_step=step)
             if late:
                 break
         return weights, plan

@@ -99,10 +99,10 @@ def study(
     )
     sizes = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes_of, encodings), strict=True)))
     for store, wide in ((store, grid) for store, grids in wanted.grids.items() for grid in grids if grid.is_wide):
-        # Each bit quarters the error. Two are written off, since a wide grid has no compensation.
+        # Each bit quarters the error. One is written off, since a wide grid has no compensation.
         known = prices.weights.setdefault(store, {})
         known[wide] = min(
-            (x / 4 ** (wide.bits - grid.bits - 2) for grid, x in known.items() if grid.bits == 8), default=0.0
+            (x / 4 ** (wide.bits - grid.bits - 1) for grid, x in known.items() if grid.bits == 8), default=0.0
         )
         sizes.setdefault(store, {})[wide] = stored_bytes(stores[store][0], wide)
         encodings.setdefault(store, {})

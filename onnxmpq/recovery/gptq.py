@@ -50,9 +50,9 @@ def round_with(factors: Factors, matrix: Array, grids: Sequence[Grid], scales: S
     for part in row_chunks(rows // groups, groups * columns, PIECE):
         w = np.repeat(matrix.reshape(groups, -1, columns)[:, part].swapaxes(1, 2)[None, :, order], len(grids), axis=0)
         steps = [np.repeat(s.reshape(groups, -1, s.shape[1])[:, part], blocks // s.shape[1], axis=2) for s in scales]
-        rounded = _sweep(
-            w, feedback, np.stack(steps).swapaxes(2, 3).copy(), (order // (columns // blocks)).tolist(), low, high
-        )
+        rounded = _Sweep(
+            w, feedback, np.stack(steps).swapaxes(2, 3).copy(), order // (columns // blocks), low, high
+        ).codes
         codes[:, :, part] = rounded[:, :, restore].swapaxes(2, 3)
         shifts[:, :, part] = 0 if mean is None else (mean[:, None, order] @ w)[:, :, 0]
     codes, shifts = codes.reshape(len(grids), rows, columns), shifts.reshape(len(grids), rows)
@@ -110,31 +110,32 @@ def _cholesky(groups: Array) -> Array:
     return groups
 
 
-def _sweep(w: Array, feedback: Array, steps: Array, block_of: list[int], low: Array, high: Array) -> Array:
-    """The codes. `w` is overwritten with w − ŵ."""
-    codes, low, high = np.empty(w.shape, np.int8), low[..., None], high[..., None]
-    blocks = [(step, 1 / step) for step in np.split(steps, steps.shape[2], axis=2)]
+class _Sweep:
+    """Rounds `w` into `codes`, and overwrites it with w − ŵ."""
 
-    def solve(start: int, stop: int, wanted: Array) -> None:
+    def __init__(self, w: Array, feedback: Array, steps: Array, block_of: Array, low: Array, high: Array) -> None:
+        blocks = [(step, 1 / step) for step in np.split(steps, steps.shape[2], axis=2)]
+        self.w, self.feedback, self.steps = w, feedback, [blocks[block] for block in block_of.tolist()]
+        self.codes, self.ends = np.empty(w.shape, np.int8), (low[..., None], high[..., None])
+        self._solve(0, w.shape[2], w.copy())
+
+    def _solve(self, start: int, stop: int, wanted: Array) -> None:
         """Round these columns. `wanted` is their values with the feedback from all earlier columns."""
+        w, feedback, (low, high) = self.w, self.feedback, self.ends
         if stop - start > BLOCK:
-            half = (stop - start) // 2
-            solve(start, start + half, wanted[:, :, :half])
-            wanted[:, :, half:] += (
-                feedback[:, start + half : stop, start : start + half] @ w[:, :, start : start + half]
-            )
-            solve(start + half, stop, wanted[:, :, half:])
+            middle = (start + stop) // 2
+            self._solve(start, middle, wanted[:, :, : middle - start])
+            wanted[:, :, middle - start :] += feedback[:, middle:stop, start:middle] @ w[:, :, start:middle]
+            self._solve(middle, stop, wanted[:, :, middle - start :])
             return
-        columns = (np.moveaxis(x[:, :, None], 3, 0) for x in (wanted, w[:, :, start:stop], codes[:, :, start:stop]))
+        columns = (
+            np.moveaxis(x[:, :, None], 3, 0) for x in (wanted, w[:, :, start:stop], self.codes[:, :, start:stop])
+        )
         for k, value, error, code in zip(range(start, stop), *columns, strict=True):
-            step, reciprocal = blocks[block_of[k]]
+            step, reciprocal = self.steps[k]
             value += feedback[:, k, None, start:k] @ w[:, :, start:k]
             value *= reciprocal
             np.minimum(np.maximum(np.rint(value, out=value), low, out=value), high, out=value)
             code[...] = value
             value *= step
             error -= value
-
-    solve(0, w.shape[2], w.copy())
-    del solve  # it refers to itself, and would keep its arrays until the collector came
-    return codes

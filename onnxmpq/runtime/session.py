@@ -11,20 +11,19 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper, parser
+from onnx import parser
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from onnxmpq import memory
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Array, Feed
-from onnxmpq.graph.builder import Builder
-from onnxmpq.graph.model import Model, Seen, copied, onnx_type, op
+from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.save import save
 from onnxmpq.graph.surgery import cut
+from onnxmpq.runtime.borrowing import is_too_large_to_copy, with_weights_as_inputs
 
 CPU = "CPUExecutionProvider"
 GPUS = "CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"
-MAX_COPIED_BYTES, MIN_BORROWED_BYTES = 300_000_000, 100_000
 _FAILURES = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
 
 
@@ -63,8 +62,8 @@ class Session:
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         if isinstance(model, Model):
-            if borrow and (not optimise or _copied_bytes(model) > MAX_COPIED_BYTES):
-                model, self._borrowed = _with_weights_as_inputs(model)
+            if borrow and (not optimise or is_too_large_to_copy(model)):
+                model, self._borrowed = with_weights_as_inputs(model)
             save(model, model := self._own_folder() / "model.onnx", external=True)
         memory.make_room()
         try:
@@ -130,27 +129,6 @@ def trace(model: Model, feed: Feed) -> dict[str, Seen]:
     tensors = {value.name for value in session.native.get_outputs() if value.type.startswith(("tensor", "seq(map"))}
     values = {**model.weights, **feed, **{name: x for name, x in session.run(feed).items() if name in tensors}}
     return {name: Seen(value.shape, value.dtype) for name, value in values.items()}
-
-
-def _copied_bytes(model: Model) -> int:
-    """onnxruntime repacks the weights that it multiplies by, and maps those that it only looks up."""
-    return sum(x.nbytes for name, x in model.weights.items() if any(op(n) != "Gather" for n in model.readers[name]))
-
-
-def _with_weights_as_inputs(model: Model) -> tuple[Model, Feed]:
-    graph, feed = Builder(model), {}
-    for name, array in model.weights.items():
-        if array.nbytes < MIN_BORROWED_BYTES or array.dtype.kind not in "fiu" or name in model.outputs:
-            continue
-        if array.ndim == 2 and np.isfortran(array):  # onnxruntime fuses the Transpose into the product that reads it
-            feed[given := graph.fresh("transposed")] = array.T
-            graph.op("Transpose", given, perm=[1, 0], output=name)
-        else:
-            feed[name] = memory.spilled(np.ascontiguousarray(array))
-    shell, gone = copied(model.shell), {*feed, *(node.output[0] for node in graph.nodes)}
-    shell.graph.input.extend(helper.make_tensor_value_info(k, onnx_type(x.dtype), x.shape) for k, x in feed.items())
-    weights = {name: array for name, array in model.weights.items() if name not in gone}
-    return Model(shell, [*graph.nodes, *model.nodes], weights), feed
 
 
 def _as_array(result: Any) -> Array:

@@ -53,7 +53,7 @@ def test_a_fixed_length_pads_and_cuts(tokenizer):
 def test_what_is_missing_is_named(tokenizer, monkeypatch):
     with pytest.raises(InputError, match="Give --tokenizer"):
         feeds(TEXTS, None)
-    with pytest.raises(InputError, match="'input_ids'.*'speaker'"):
+    with pytest.raises(InputError, match=r"'input_ids'.*'speaker'"):
         feeds(TEXTS, tokenizer, names=("input_ids", "speaker"))
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(InputError, match=r'pip install "\.\[text\]"'):
@@ -62,7 +62,7 @@ def test_what_is_missing_is_named(tokenizer, monkeypatch):
 
 def decoder(length):
     """Each token's scores depend on the mean of all the keys so far."""
-    model = build(
+    return build(
         f"""g (int64[n, {length}] input_ids, int64[n, {length}] position_ids, float[n, past, 64] past_key_values_0_key)
               => (float[n, {length}, 200] logits, float[n, total, 64] present_0_key) {{
             e = Gather (table, input_ids)
@@ -76,7 +76,6 @@ def decoder(length):
         wk=(64, 64),
         head=(64, 200),
     )
-    return model
 
 
 @pytest.mark.parametrize(("length", "cached"), [("t", [0, 2]), (1, [7, 7])])

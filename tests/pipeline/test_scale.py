@@ -21,7 +21,7 @@ def test_the_ways_of_a_huge_model_give_the_same_quality(tmp_path, monkeypatch, s
     options, data, test = OPTIONS | {"max_size": "22%"}, inputs_for(source(), 48), inputs_for(source(), 32, seed=5)
     usual = onnxmpq.quantize(source(), data, **options)
     onnx.save(source(), tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
-    for setting in "runtime.session.MAX_COPIED_BYTES", "runtime.session.MIN_BORROWED_BYTES", "memory.SHED_AFTER":
+    for setting in "runtime.borrowing.MAX_COPIED_BYTES", "runtime.borrowing.MIN_BORROWED_BYTES", "memory.SHED_AFTER":
         monkeypatch.setattr(f"onnxmpq.{setting}", 600)
     monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 1)
     monkeypatch.setattr("onnxmpq.graph.save.MAX_INLINE_BYTES", 1)
