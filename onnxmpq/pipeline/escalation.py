@@ -13,11 +13,12 @@ from onnxmpq.pipeline.refinement import Refinement, Weights
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.strategy import Strategy, Verdict
 from onnxmpq.quant.allocation import Learning, Recipe, Training
+from onnxmpq.runtime.session import RuntimeRefusal
 
 WITHIN_REACH = 2.0  # × the goal; these steps rarely halve an error
 UNBUDGETED_SECONDS = {"fast": 1, "default": 300, "max": 1200}  # for both steps, where there is no --time-budget
 LEARNING_SHARE = 0.45  # of the time
-RESERVE_RUNS, RESERVE_SECONDS = 3, 10  # for writing and verifying a step's file: per sample, and besides
+RESERVE_RUNS, RESERVE_SECONDS = 3, 5  # for writing and verifying a step's file: per sample, and besides
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,22 +52,19 @@ class Escalation:
             weights, plan = refine(verdict, deadline)
             return weights, plan.model_dump()
 
+        cache = refinement.subject.cache.under(old.trial.sha256, self.request.effort, self.request.time_budget)
         try:
-            reason = self._reason(verdict)
-            weights, plan = refinement.subject.cache.under(old.trial.sha256, self.request.time_budget).stage(
-                step, compute
-            )
-        except Declined as why:
+            reason, (weights, plan) = self._reason(verdict), cache.stage(step, compute)
+        except (Declined, RuntimeRefusal) as why:  # a model may refuse the variations of its inputs
             self.journal.skipped(step, str(why))
             return verdict, None
-        self.journal.tried(
-            step, f"{reason}; {', '.join(f'{key} {value}' for key, value in plan.items())}".replace("_", " ")
-        )
+        extent = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in plan.items())
+        self.journal.tried(step, f"{reason}; {extent}")
         trial = bench.write(refinement.study.base, refinement.allocation, weights, refinement.study.prices.ranges, step)
         new = self.strategy.judge(replace(old, trial=trial))
         before, after = old.trial.tuning.guide, trial.tuning.guide
         no_worse = after < before and trial.validation.error <= old.trial.validation.error
-        kept = no_worse and worst(new.checks) <= max(worst(verdict.checks), 1)
+        kept = no_worse and new.can_replace(verdict)
         self.journal.measured(step, before, after, time.perf_counter() - start, kept)
         return (new, plan) if kept else (verdict, None)
 
@@ -90,4 +88,6 @@ class Escalation:
 
     def _train(self, verdict: Verdict, deadline: Deadline) -> tuple[Weights, Training]:
         trial, limits = verdict.candidate.trial, {check.name: check.limit for check in verdict.checks}
-        return self.refinement.trained(trial.encodings, limits.get("bytes", 1.01 * trial.bytes) - trial.bytes, deadline)
+        return self.refinement.trained(
+            trial.encodings, limits.get("bytes", 1.005 * trial.bytes) - trial.bytes, deadline
+        )

@@ -81,7 +81,7 @@ class _Job:
             return verdict
         uniform = self.search.candidate(choice)
         before, after = uniform.measured("error"), found.measured("error")
-        if before < after and (rival := self.strategy.judge(uniform)).is_met:
+        if before < after and (rival := self.strategy.judge(uniform)).can_replace(verdict):
             self.journal.measured(MIXED, before, after, seconds, kept=False)
             return rival
         if after < before:
@@ -93,7 +93,7 @@ class _Job:
         found = verdict.candidate
         if not (self.recipe.compensated and found.trial.encodings):
             return verdict
-        self.journal.tried(GPTQ, "it costs one pass over the fitting samples, and gains at every width")
+        self.journal.tried(GPTQ, "it costs only one pass over the fitting samples")
         grids = {store: encoding.grid for store, encoding in found.trial.encodings.items()}
         rounded = nearest(self.study.base, {store: [grid] for store, grid in grids.items()})
         encodings = {store: rounded[store][grid] for store, grid in grids.items()}
@@ -102,7 +102,7 @@ class _Job:
         )
         before, after = trial.tuning.guide, found.measured("error")
         rival = self.strategy.judge(replace(found, trial=trial)) if before < after else None
-        kept = not (rival and rival.is_met)
+        kept = not (rival and rival.can_replace(verdict))
         self.journal.measured(GPTQ, before, after, self.prepared.seconds, kept)
         self.recipe = self.recipe.model_copy(update={"compensated": kept})
         return rival if rival and not kept else verdict

@@ -114,9 +114,12 @@ class Refinement:
         layers, subject = self._layers(weights), self.subject
         if sum(layer.array.size for layer in subject.layers) > MAX_TRAINED_WEIGHTS:
             raise Declined(f"the model has over {MAX_TRAINED_WEIGHTS:,} weights, too many to train")
-        # A layer with more rows than it sees positions, such as a head of 1,000 classes, would only overfit.
-        seen, count = self.study.base.seen, len(subject.samples.fit)
-        layers = [x for x in layers if count * seen[x.output].size >= x.rows**2]
+        head = self.study.base.layers[-1]
+        if (
+            subject.metric.has_scores
+            and len(subject.samples.fit) * self.study.base.seen.get(head.output, head.array).size < head.rows**2
+        ):
+            layers = [x for x in layers if x is not head] or layers  # it would learn the few classes that it sees
         trainer = Trainer(self._simulator, layers, weights, subject.metric, subject.reference.run, subject.example)
         if not trainer.learners:
             raise Declined("the gradient reaches none of the quantized layers")

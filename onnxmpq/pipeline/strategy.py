@@ -29,6 +29,10 @@ class Verdict:
     def is_met(self) -> bool:
         return worst(self.checks) <= 1
 
+    def can_replace(self, other: "Verdict") -> bool:
+        """Whether it is met or, where `other` is not either, misses by no more."""
+        return worst(self.checks) <= max(worst(other.checks), 1)
+
 
 class Strategy:
     def __init__(self, search: Budgeting, metric: Metric, restricted: bool, deadline: Deadline) -> None:

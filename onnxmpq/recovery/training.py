@@ -8,7 +8,6 @@ that model. The loss is the task's error against the float model.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -54,7 +53,7 @@ class Trainer:
         self._weights, reads = simulator.weights(encodings), [simulator.reads[layer.name] for layer in layers]
         outputs, wanted = [output.name for output in metric.outputs], [layer.output for layer in layers]
         self._gradients = Gradients(simulator.model, example | self._weights, outputs, wanted, reads, training=True)
-        values = self._gradients.run(example | self._weights, partial(metric.slope, teacher(example))).values
+        values = self._gradients.run(example | self._weights, lambda y: metric.slope(y, y)).values
         self.learners = {
             layer: _Learner(
                 encodings[layer.store], bool(layer.bias), values[read], count_positions(layer, values[read])
@@ -79,7 +78,13 @@ class Trainer:
     def _slopes(self, sample: Sample) -> dict[Layer, Slopes]:
         """Empty if they are not finite."""
         feed, found = sample.feed, {}
-        seed = partial(self._metric.slope, self._teacher(feed), labels=sample.labels)
+        expected = self._teacher(feed)
+
+        def seed(values: Feed) -> Feed:
+            """Outputs of another shape, as after a threshold, teach nothing."""
+            alike = all(values[x.name].shape == expected[x.name].shape for x in self._metric.outputs)
+            return self._metric.slope(expected, values, sample.labels) if alike else self._metric.slope(values, values)
+
         run = self._gradients.run(feed | self._weights, seed)
         for layer in self.learners:
             x, g = run.values[self._simulator.reads[layer.name]], run.grads[layer.output]
