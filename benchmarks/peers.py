@@ -48,13 +48,24 @@ def onnxruntime_int8(model: Path, feeds: Feeds, out: Path, static: bool) -> None
     prepared.unlink()
 
 
+def untied(path: Path) -> onnx.ModelProto:
+    """With each transposed weight stored as such, since the int4 quantizers cannot see through a Transpose."""
+    model = onnx.load(path)
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "Transpose" and node.input[0] in weights]:
+        values = onnx.numpy_helper.to_array(weights[node.input[0]]).transpose(*(x.ints for x in node.attribute))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, node.output[0]))
+        model.graph.node.remove(node)
+    return model
+
+
 def onnxruntime_int4(model: Path, feeds: Feeds, out: Path) -> None:
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
     settings = nbits.DefaultWeightOnlyQuantConfig(
         block_size=32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
     )
-    quantizer = nbits.MatMulNBitsQuantizer(onnx.load(model), algo_config=settings)
+    quantizer = nbits.MatMulNBitsQuantizer(untied(model), algo_config=settings)
     quantizer.process()
     onnx.save(quantizer.model.model, out)
 
@@ -70,9 +81,9 @@ def nncf_int8(model: Path, feeds: Feeds, out: Path) -> None:
 def nncf_int4(model: Path, feeds: Feeds, out: Path) -> None:
     import nncf
 
-    source = onnx.version_converter.convert_version(onnx.load(model), 21)
+    source = onnx.version_converter.convert_version(untied(model), 21)
     source.ir_version = max(source.ir_version, 10)
-    settings = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 64, "all_layers": True}
+    settings = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 64}
     onnx.save(nncf.compress_weights(source, **settings), out)
 
 

@@ -126,7 +126,7 @@ def _try_rescaling(bench: Bench, calibration: Calibration, bits: int, request: R
     if not (groups := calibration.transforms(bits)):
         journal.skipped(RESCALING, "no layer's input channels differ enough in range for SmoothQuant to help")
         return calibration.plain
-    journal.tried(RESCALING, f"the channels' ranges are uneven ahead of {sum(len(x.readers) for x in groups)} layers")
+    journal.tried(RESCALING, f"layers whose input channels differ in range: {sum(len(x.readers) for x in groups)}")
     rescaled = cache(lambda: calibration.rescaled(bits))
 
     def run() -> tuple[int, Quality]:

@@ -28,6 +28,7 @@ _STYLE: dict[Any, Any] = {
 }
 _COSTS = {"bytes": ("size in MB", 1e6), "latency_ms": ("latency in ms", 1), "energy_mj": ("energy in mJ", 1)}
 WIDE, HALF = (10.0, 2.3), (4.8, 3.1)  # inches
+DWARFING = 30  # a layer this many times the usual one calls for a logarithmic axis
 DECADES = 5  # that the heat map tells apart
 
 
@@ -130,6 +131,10 @@ def spending(axes: Axes, report: Report, quantity: str) -> None:
     for prefix, colour, name in ("float_", BEFORE, "float"), ("", AFTER, "quantized"):
         _bars(axes, [getattr(layer, prefix + quantity) / unit for layer in report.layers], colour, name)
     _by_layer(axes, len(report.layers), label)
+    floats = [value for layer in report.layers if (value := getattr(layer, f"float_{quantity}") / unit)]
+    if floats and max(floats) > DWARFING * (usual := float(np.median(floats))):
+        axes.set_ylim(usual / 30, 2 * max(floats))
+        _logarithmic(axes, "y")
 
 
 @_chart(HALF)
