@@ -40,7 +40,7 @@ def one_blas_thread() -> Iterator[None]:
 
 
 def pmap(function: Callable[[T], R], items: Collection[T], label: str = "", ahead: int = 3) -> Iterator[R]:
-    """`map` on every core, in order. Each core runs at most `ahead` items ahead of the reader."""
+    """`map` on every core, in order. At most `ahead` items a core are running, or waiting for the reader."""
     return iter(track(_results(function, items, ahead), label, len(items)))
 
 
@@ -66,7 +66,7 @@ def _results(function: Callable[[T], R], items: Collection[T], ahead: int) -> It
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
-                if len(pending) > ahead * count:
+                if len(pending) >= ahead * count:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

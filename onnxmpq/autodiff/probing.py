@@ -48,10 +48,9 @@ def draws(
     bundle: list[Pass] = []
     for found in pmap(draw, samples, label, ahead=1):
         bundle.append(found)
-        if (
-            len(bundle) * sum(x.nbytes for arrays in (found.values, found.grads) for x in arrays.values())
-            > BUNDLE_BYTES
-        ):
+        size = sum(x.nbytes for arrays in (found.values, found.grads) for x in arrays.values())
+        del found  # or it would outlive its bundle
+        if len(bundle) * size > BUNDLE_BYTES:
             yield bundle
             bundle.clear()
     if bundle:

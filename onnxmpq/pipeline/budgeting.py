@@ -75,6 +75,7 @@ class Budgeting:
         self.limits: dict[str, float] = {}  # on the predictions
         self.blocker = ""  # the quantity whose budget could not be met
         self._tried: dict[bytes, Candidate] = {}
+        self._solved: dict[object, Array | None] = {}
         self._loosened: set[str] = set()
         # Unless a budget says otherwise, nothing slower than the float kernels is acceptable.
         floats = None if "latency_ms" in goals.budgets else self._solve("latency_ms", {"own_kernels": 0})
@@ -214,4 +215,6 @@ class Budgeting:
         return choice
 
     def _solve(self, objective: str, limits: Limits, start: Array | None = None) -> Array | None:
-        return solve(self.menu.problem, objective, limits, GAP, start)
+        if (key := (objective, *sorted(limits.items()))) not in self._solved:
+            self._solved[key] = solve(self.menu.problem, objective, limits, GAP, start)
+        return start if (found := self._solved[key]) is None else found
