@@ -85,7 +85,7 @@ class Cache:
 @cache
 def _code() -> tuple[str, ...]:
     """Another version of the code may compute something else."""
-    return files_sha256(Path(__file__).parent.rglob("*.py")), *map(version, ("numpy", "onnx", "onnxruntime", "scipy"))
+    return files_sha256(Path(__file__).parent.rglob("*.py")), *map(version, ("numpy", "onnx", "onnxruntime"))
 
 
 def _read(path: Path) -> Any:

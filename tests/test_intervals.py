@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from onnxmpq import UserMetric
-from onnxmpq.metrics.intervals import of_drop, of_error
+from onnxmpq.metrics.intervals import margin, of_drop, of_error
 
 RUNS = 400
 
@@ -42,3 +43,8 @@ def test_the_users_metric_sees_no_sample_twice_and_is_covered():
         np.random.default_rng(0).normal(2, 3, (200, 50)),
     )
     assert coverage([metric.score(np.ones(50), 1 + draw, range(50)).interval for draw in draws], 2) > 0.9
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 12, 30, 256, 100_000])
+def test_the_margin_is_students(count):
+    assert margin(1, count) == pytest.approx(stats.t.ppf(0.975, count - 1), rel=1e-4)

@@ -4,6 +4,7 @@ Per class of operator and format, time is fitted as a non-negative sum of an ove
 values written. The fit is then corrected by how far it misses the profiled operators of the most similar size.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -82,14 +83,18 @@ def _sizes(of: Work | Timing) -> list[float]:
     return [1.0, of.macs, of.weights, of.reads, of.writes]
 
 
+def non_negative_fit(a: Array, b: Array) -> Array:
+    """The x ≥ 0 with the least |a·x − b|. It is the plain fit of some subset of the columns, and they are few."""
+    fits = (np.linalg.lstsq(a * used, b)[0] * used for used in itertools.product((0, 1), repeat=a.shape[1]))
+    return min((x for x in fits if x.min() >= 0), key=lambda x: np.square(a @ x - b).sum())
+
+
 class _Fit:
     def __init__(self, timings: Sequence[Timing], form: str) -> None:
-        from scipy.optimize import nnls  # slow to import, and only a profiled target needs it
-
         self.sizes: Array = np.array([_sizes(timing) for timing in timings], float)
         self.times: Array = np.array([timing.latency_ms[form] for timing in timings])
         unit, trust = self.sizes.max(axis=0) + 1, 1 / np.sqrt(self.times + self.times.mean() + 1e-6)
-        self.rates = nnls(self.sizes / unit * trust[:, None], self.times * trust)[0] / unit
+        self.rates = non_negative_fit(self.sizes / unit * trust[:, None], self.times * trust) / unit
 
     def predict(self, of: Work) -> float:
         distance = np.square(np.log1p(self.sizes) - np.log1p(_sizes(of))).sum(axis=1)

@@ -1,9 +1,9 @@
 """95% confidence intervals, from one value per sample. The rows of a sample, such as its tokens, count as one."""
 
 import math
+from functools import cache
 
 import numpy as np
-from scipy.special import stdtrit
 
 from onnxmpq.formats import Array
 
@@ -12,7 +12,7 @@ Interval = tuple[float, float]
 
 def margin(standard_error: float, count: int) -> float:
     """Student's, for an estimate from `count` values."""
-    return float(stdtrit(count - 1, 0.975)) * standard_error if count > 1 else math.inf
+    return _student(count - 1) * standard_error if count > 1 else math.inf
 
 
 def of_error(errors: Array, rows: Array) -> Interval:
@@ -47,3 +47,11 @@ def _mean(values: Array, rows: Array) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         mean = float(np.average(values, weights=rows))
         return mean, float(np.linalg.norm((values - mean) * rows) / rows.sum())
+
+
+@cache
+def _student(degrees: int) -> float:
+    """The t that |T| stays below 95% of the time. With t = √ν·tan θ, the density of θ is cos^(ν−1) θ."""
+    edges = np.linspace(0, min(np.pi / 2, 8 / degrees**0.5), 2001)
+    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1)))
+    return degrees**0.5 * math.tan(np.interp(0.95 * mass[-1], mass, edges))

@@ -9,7 +9,7 @@ from onnxmpq.pipeline.calibrated import Calibrated, steps_on
 from onnxmpq.pipeline.deployment import Deployment, grids_of
 from onnxmpq.pipeline.offer import Restrictions, everything, feasible
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.rounding import nearest
+from onnxmpq.pipeline.rounding import nearest_on
 from onnxmpq.pipeline.study import Wanted
 
 AS_FAST = 1.05
@@ -27,9 +27,8 @@ def naive(bench: Bench, base: Calibrated, restrictions: Restrictions, step: str)
     allocation, wanted = {name: plainest(name) for name in offer}, Wanted()
     wanted.add(steps, {name: [format_] for name, format_ in allocation.items()}, target)
     ranges = {site: base.statistics[site[0]].range for site in wanted.static}
-    grids = grids_of(allocation, steps, target)
-    rounded = nearest(base, {store: [grid] for store, grid in grids.items()}, correct_bias=False)
-    return bench.write(base, allocation, {store: rounded[store][grid] for store, grid in grids.items()}, ranges, step)
+    encodings = nearest_on(base, grids_of(allocation, steps, target), correct_bias=False)
+    return bench.write(base, allocation, encodings, ranges, step)
 
 
 def why_go_on(request: Request, metric: Metric, tuning: Quality, baseline: Callable[[], Trial]) -> str:

@@ -28,7 +28,7 @@ from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Timing, time_against
 
 MODEL_FILE = "model.onnx"
-KEPT_LOADED_BYTES = 300_000_000  # a larger float model is loaded anew for each timing
+KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for each timing
 _REFERENCE = Measured(source="measured")  # the settings that quality is measured with
 
 
@@ -74,7 +74,7 @@ class Bench:
 
     def unload(self) -> None:
         self._loaded.clear()
-        self.subject.reference.make_room(KEPT_LOADED_BYTES)
+        self.subject.reference.make_room(KEPT_FOR_TIMING)
 
     def time(self, path: Path) -> Timing:
         reusable = self.target.costs == _REFERENCE and not self.target.needs_unfused_reference

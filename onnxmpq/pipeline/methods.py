@@ -20,6 +20,7 @@ from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.simulator import Simulator, roundings_of
 from onnxmpq.runtime.session import Session
 from onnxmpq.search import evoq, haq
+from onnxmpq.search.index import never_rising
 from onnxmpq.search.problem import Limits
 
 REAL_SAMPLES, REWARD_SAMPLES = 32, 8
@@ -103,13 +104,11 @@ class Methods:
     @cached_property
     def _performance_curve(self) -> tuple[Array, Array]:
         """The square root of the summed price, ascending, and a P that never rises with it."""
-        from scipy.optimize import isotonic_regression  # slow to import, and only this search needs it
-
         choices = np.unique([self.menu.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)
         prices = np.sqrt(np.maximum(self.menu.problem.totals(choices)["error"], 0))
         order = np.argsort(prices)
         found = [performance_of(self.quality(choice, len(self.subject.tuning))) for choice in choices[order]]
-        return np.array([0, *prices[order]]), isotonic_regression([1, *found], increasing=False).x
+        return np.array([0, *prices[order]]), never_rising([1, *found])
 
     def _features(self, step: Step) -> list[float]:
         assert step.layer

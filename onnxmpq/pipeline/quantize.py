@@ -19,7 +19,7 @@ from onnxmpq.pipeline.preparation import Preparation
 from onnxmpq.pipeline.refinement import Refinement, Weights
 from onnxmpq.pipeline.reporting import Run, build_report
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.rounding import nearest
+from onnxmpq.pipeline.rounding import nearest_on
 from onnxmpq.pipeline.strategy import Strategy, Verdict
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Allocation, dump_allocation
@@ -94,9 +94,7 @@ class _Job:
         if not (self.recipe.compensated and found.trial.encodings):
             return verdict
         self.journal.tried(GPTQ, "it costs only one pass over the fitting samples")
-        grids = {store: encoding.grid for store, encoding in found.trial.encodings.items()}
-        rounded = nearest(self.study.base, {store: [grid] for store, grid in grids.items()})
-        encodings = {store: rounded[store][grid] for store, grid in grids.items()}
+        encodings = nearest_on(self.study.base, {store: x.grid for store, x in found.trial.encodings.items()})
         trial = self.bench.write(
             self.study.base, found.trial.allocation, encodings, self.study.prices.ranges, "nearest rounding"
         )

@@ -34,6 +34,12 @@ def nearest(base: Calibrated, grids: Grids, correct_bias: bool = True) -> Encodi
     return _rounded(base, grids, {}, correct_bias)
 
 
+def nearest_on(base: Calibrated, grids: Mapping[str, Grid], correct_bias: bool = True) -> dict[str, Encoding]:
+    """For one grid per store."""
+    found = nearest(base, {store: [grid] for store, grid in grids.items()}, correct_bias)
+    return {store: found[store][grid] for store, grid in grids.items()}
+
+
 def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) -> Encodings:
     """Each part is a stage of its own, which a run that was killed does not repeat."""
     sizes = {

@@ -6,6 +6,7 @@ C is the float model's size over this one's, P is accuracy as a share, and T is 
 is max(1/K, P of the float model − δ) for K classes. It keeps I′ from rewarding a model that is small but useless.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,3 +25,11 @@ class Index:
         """I and I′."""
         per_performance = self.float_bytes / size / np.log2(np.maximum(latency_ms, 1e-6) + 1)
         return per_performance * performance, per_performance * np.maximum(performance - self.threshold, 0)
+
+
+def never_rising(values: Sequence[float]) -> Array:
+    """The nearest such curve in squared error, by isotonic regression's min-max formula."""
+    places = range(len(values))
+    return np.array(
+        [min(max(np.mean(values[a : b + 1]) for b in places[i:]) for a in places[: i + 1]) for i in places], float
+    )

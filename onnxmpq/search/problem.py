@@ -1,11 +1,11 @@
 """The allocation problem, as arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array
 
 from onnxmpq.formats import Array
 
@@ -46,14 +46,15 @@ class Problem:
     def totals(self, choices: Array) -> dict[str, Array]:
         """Every quantity, for one choice or for a stack of them."""
         totals = {name: cost[choices].sum(axis=-1) + self.fixed.get(name, 0.0) for name, cost in self.costs.items()}
-        if not self.charges:
+        if not any(charge.clauses for charge in self.charges):
             return totals
-        members, needed, owners, prices = self._charge_tables
+        members, clauses, needed, charges, prices = self._charge_tables
         stack = choices.reshape(-1, choices.shape[-1])
-        chosen = np.zeros((len(self.unit), len(stack)), np.float32)
-        np.put_along_axis(chosen, stack.T, 1, axis=0)
-        paid = owners @ (members @ chosen == needed) > 0
-        return {name: total + (prices[name] @ paid).reshape(choices.shape[:-1]) for name, total in totals.items()}
+        chosen = np.zeros((len(stack), len(self.unit) + 1), np.uint8)
+        np.put_along_axis(chosen, stack, 1, axis=1)
+        holds = np.add.reduceat(chosen[:, members], clauses, axis=1, dtype=np.uint8) == needed
+        paid = np.logical_or.reduceat(holds, charges, axis=1)
+        return {name: total + (paid @ prices[name]).reshape(choices.shape[:-1]) for name, total in totals.items()}
 
     def tied(self, choices: Array) -> Array:
         """A stack of choices in which each broken tie is mended, by moving the later unit to its nearest option."""
@@ -66,15 +67,20 @@ class Problem:
         return choices
 
     @cached_property
-    def _charge_tables(self) -> tuple[csr_array, Array, csr_array, dict[str, Array]]:
-        """Clauses by options, the sets in each clause, charges by clauses, and each charge's costs."""
-        clauses = [(index, clause) for index, charge in enumerate(self.charges) for clause in charge.clauses]
-        members = [(row, option) for row, (_, clause) in enumerate(clauses) for options in clause for option in options]
+    def _charge_tables(self) -> tuple[Array, Array, Array, Array, dict[str, Array]]:
+        """All clauses' options end to end, where each clause starts, its sets, where each charge starts, and its costs.
+
+        `reduceat` cannot take an empty run, so each clause has one more option, which is never chosen.
+        """
+        charges = [charge for charge in self.charges if charge.clauses]
+        clauses = [clause for charge in charges for clause in charge.clauses]
+        members = [[len(self.unit), *itertools.chain(*clause)] for clause in clauses]
         return (
-            _incidence(members, (len(clauses), len(self.unit))),
-            np.array([[len(clause)] for _, clause in clauses]),
-            _incidence([(index, row) for row, (index, _) in enumerate(clauses)], (len(self.charges), len(clauses))),
-            {name: np.array([charge.costs.get(name, 0.0) for charge in self.charges]) for name in self.costs},
+            np.concatenate(members),
+            _starts(members),
+            np.array([len(clause) for clause in clauses]),
+            _starts([charge.clauses for charge in charges]),
+            {name: np.array([charge.costs.get(name, 0.0) for charge in charges]) for name in self.costs},
         )
 
 
@@ -90,5 +96,5 @@ def pareto_front(error: Array, cost: Array) -> Array:
     return order[error[order] < np.concatenate([[np.inf], np.minimum.accumulate(error[order])[:-1]])]
 
 
-def _incidence(pairs: Sequence[tuple[int, int]], shape: tuple[int, int]) -> csr_array:
-    return coo_array((np.ones(len(pairs), np.float32), np.array(pairs, int).reshape(-1, 2).T), shape=shape).tocsr()
+def _starts(runs: Sequence[Sized]) -> Array:
+    return np.cumsum([0, *map(len, runs[:-1])])

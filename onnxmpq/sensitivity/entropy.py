@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from scipy.special import rel_entr
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Levels, Site
@@ -36,7 +35,8 @@ def best_clip(counts: Array, levels: int) -> float:
         quantized = (np.bincount(level, kept) / np.maximum(np.bincount(level, kept > 0), 1))[level] * (kept > 0)
         kept[-1] += counts[end:].sum()
         # Both are shares of all the values, so that mass which is clipped away counts as lost.
-        return float(rel_entr(kept / counts.sum(), np.maximum(quantized / counts.sum(), 1e-12)).sum())
+        p, q = (shares[kept > 0] / counts.sum() for shares in (kept, quantized))
+        return float(p @ np.log(p / np.maximum(q, 1e-12)))
 
     if levels >= len(counts) or not counts.any():
         return 1.0

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from graphs import build, cnn, inputs_for, loaded, mlp, transformer
+from scipy.optimize import nnls
 
 import onnxmpq
 from onnxmpq import InputError
-from onnxmpq.costs.profiled import predict_costs
+from onnxmpq.costs.profiled import non_negative_fit, predict_costs
 from onnxmpq.formats import FLOAT
 from onnxmpq.hardware.schema import Timing
 from onnxmpq.hardware.target import load_target
@@ -140,3 +141,13 @@ def test_the_search_follows_a_users_csv(tmp_path, text, minimize, formats, total
 def test_a_mistake_in_a_csv_is_named(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         onnxmpq.inspect(mlp(), target=listed(tmp_path, CSV.replace(old, new)))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_the_fit_is_the_best_non_negative_one(rows):
+    rng = np.random.default_rng(rows)
+    for _ in range(20):
+        a, b = rng.normal(size=(rows, 5)) * [1, 1, 1, 1, 0], rng.normal(size=rows)
+        found = non_negative_fit(a, b)
+        assert found.min() >= 0
+        assert np.linalg.norm(a @ found - b) == pytest.approx(nnls(a, b)[1], abs=1e-9)

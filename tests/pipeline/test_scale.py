@@ -45,6 +45,17 @@ def test_a_containers_limits_are_kept(tmp_path, monkeypatch):
         onnxmpq.quantize(mlp(), iter(lambda: 1 / 0, None))
 
 
+@pytest.mark.parametrize(("quota", "cores"), [("250000", 3), ("-1", 64)])
+def test_so_are_those_of_cgroup_v1(quota, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    files = {"cpu/cpu.cfs_quota_us": quota, "cpu/cpu.cfs_period_us": 100000, "memory/memory.limit_in_bytes": 2**28}
+    for name, value in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert (machine.cores(), machine.memory_bytes()) == (cores, 2**28)
+
+
 def test_two_workers_of_which_one_is_killed_give_the_local_result(monkeypatch):
     data = inputs_for(cnn(), 160)
     monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 100_000)

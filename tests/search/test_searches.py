@@ -2,12 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy.optimize import isotonic_regression
 
 from onnxmpq.search import haq
 from onnxmpq.search.ddpg import Agent, Network
 from onnxmpq.search.evoq import Settings, evolve
 from onnxmpq.search.ilp import solve
-from onnxmpq.search.index import Index
+from onnxmpq.search.index import Index, never_rising
 from onnxmpq.search.problem import Charge, Problem, overrun
 
 QUANTITIES = ("error", "bytes", "latency_ms")
@@ -126,3 +127,8 @@ def test_the_index_by_hand():
     index = Index(float_bytes=800, threshold=0.8)
     assert index.of(100, 3, 0.9) == pytest.approx((8 * 0.9 / 2, 8 * 0.1 / 2))
     assert index.of(50, 1, 0.5) == pytest.approx((16 * 0.5, 0))
+
+
+def test_a_curve_that_never_rises_is_the_isotonic_regression():
+    for values in np.random.default_rng(0).random((20, 7)):
+        assert never_rising(values) == pytest.approx(isotonic_regression(values, increasing=False).x)
