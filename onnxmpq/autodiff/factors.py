@@ -77,11 +77,14 @@ def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
         return x.reshape(1, -1, x.shape[-1])[:, positions]
     output_shape = _output_shape(layer, x)
     batch, *place = np.unravel_index(positions, (output_shape[0], *output_shape[2:]))
-    return (
-        np.moveaxis(_windows(layer, x, output_shape), 1, x.ndim - 1)[batch, *place]
-        .reshape(len(positions), layer.groups, -1)
-        .swapaxes(0, 1)
-    )
+    window = Window.of(layer.node, layer.array.shape[2:], x.shape[2:], output_shape[2:])
+    taps, sizes = np.indices(window.kernel).reshape(len(place), 1, -1), x.shape[2:]
+    axes = zip(place, taps, window.strides, window.dilations, window.before, strict=True)
+    at = [out[:, None] * stride + tap * dilation - before for out, tap, stride, dilation, before in axes]
+    places = np.ravel_multi_index((batch[:, None], *at), (len(x), *sizes), mode="clip")
+    values = x.swapaxes(0, 1).reshape(x.shape[1], -1).take(places, axis=1)  # [channels, positions, taps]
+    values[:, np.any([(index < 0) | (index >= size) for index, size in zip(at, sizes, strict=True)], axis=0)] = 0
+    return values.reshape(layer.groups, -1, *places.shape).swapaxes(1, 2).reshape(layer.groups, len(positions), -1)
 
 
 def _windows(layer: Layer, wide: Array, narrow_shape: tuple[int, ...]) -> Array:

@@ -6,6 +6,7 @@ from onnxmpq.formats import Array
 
 MASKED = 1e9  # a reference value this large is a mask, not a signal
 TINY = 1e-30
+PIECE = 1 << 16  # values per pass, so that temporaries stay in cache
 
 
 def aligned(reference: Array, result: Array) -> tuple[Array, Array]:
@@ -41,7 +42,11 @@ def softmax(logits: Array) -> Array:
 
 def divergence(reference: Array, result: Array, temperature: float = 1.0) -> float:
     """T²·KL(p‖q) at temperature T, which keeps its size as T changes."""
-    a, b = ((logits - logits.max(-1, keepdims=True)) / np.float32(temperature) for logits in (reference, result))
-    p, q = np.exp(np.maximum(a, -60)), np.exp(np.maximum(b, -60))
-    p_total, q_total = p.sum(-1, dtype=np.float64), q.sum(-1, dtype=np.float64)
-    return temperature**2 * float(np.mean(np.einsum("ij,ij->i", p, a - b) / p_total + np.log(q_total / p_total)))
+    total, step = 0.0, max(PIECE // reference.shape[-1], 1)
+    for start in range(0, len(reference), step):
+        pieces = reference[start : start + step], result[start : start + step]
+        a, b = ((logits - logits.max(-1, keepdims=True)) / np.float32(temperature) for logits in pieces)
+        p, q = np.exp(np.maximum(a, -60)), np.exp(np.maximum(b, -60))
+        p_total, q_total = p.sum(-1, dtype=np.float64), q.sum(-1, dtype=np.float64)
+        total += float(np.sum(np.vecdot(p, a - b) / p_total + np.log(q_total / p_total)))
+    return temperature**2 * total / max(len(reference), 1)

@@ -21,20 +21,14 @@ from onnxmpq.search.problem import Limits, pareto_front
 
 ROUNDS = 7
 GAP = 0.004
-TIE = {
-    "latency_ms": 0.015,
-    "energy_mj": 0.005,
-    "error": 0.02,
-    "bytes": 0.002,
-}  # closer than this, the next criterion decides
+# Closer than this, the next criterion decides.
+TIE = {"latency_ms": 0.015, "energy_mj": 0.005, "error": 0.02, "bytes": 0.002}
 MIN_TIMING_MARGIN = 0.02
-CLEARLY_FASTER = 0.85
+CLEARLY_FASTER = 0.85  # × the float model's latency, going by a timed file
+SURELY_FASTER, SURE_MARGIN_MS = 0.8, 0.5  # ...and going by the summed costs alone
 TIE_WITH_FLOAT, TIE_WITH_FLOAT_MS = 1.15, 0.03
-SLACK = {
-    "bytes": 0.004,
-    "latency_ms": 0.04,
-    "energy_mj": 1.0,
-}  # more of a budget than this left unspent is worth another search
+# More of a budget than this left unspent is worth another search.
+SLACK = {"bytes": 0.004, "latency_ms": 0.04, "energy_mj": 1.0}
 
 Method = Callable[[str, Limits], Array | None]  # from an objective and limits to a choice
 
@@ -69,9 +63,11 @@ class Budgeting:
         float_costs: Mapping[str, float],
         write: Callable[[Allocation], Trial],
         method: Method | None,
+        with_rivals: bool = True,
     ) -> None:
         """`float_costs` holds the float model's bytes too. Without a `method`, the search is the exact one."""
         self.menu, self.goals, self.float_costs, self._write, self._method = menu, goals, float_costs, write, method
+        self._with_rivals = with_rivals
         self.limits: dict[str, float] = {}  # on the predictions
         self.blocker = ""  # the quantity whose budget could not be met
         self._tried: dict[bytes, Candidate] = {}
@@ -149,9 +145,12 @@ class Budgeting:
 
     def uniform_rival(self, best: Candidate, objective: str) -> Candidate | None:
         """Layers interact, which no sum shows. So the best uniform allocation is run too, if it is predicted close."""
+        if not self._with_rivals:
+            return None
         limits = self.limits | {"error": 2.5 * best.predicted["error"], "wide_bytes": best.predicted["wide_bytes"]}
         if objective != "error":
-            limits[objective] = min(limits.get(objective, math.inf), 1.1 * best.predicted[objective])
+            reach = 1.1 if best.predicted["wide_bytes"] else 1 + TIE[objective] + SLACK["bytes"]  # or it cannot win
+            limits[objective] = min(limits.get(objective, math.inf), reach * best.predicted[objective])
         choice = self.menu.best_uniform(objective, limits)
         return rival if choice is not None and self.fits(rival := self.candidate(choice)) else None
 
@@ -178,9 +177,11 @@ class Budgeting:
         return False
 
     def _may_be_slow(self, candidate: Candidate) -> bool:
-        """Timing takes a while. It waits for the end, if the files timed so far show that this one is clearly fast."""
+        """Timing takes a while. It waits for the end, if the costs or the files timed so far leave no doubt."""
         fast = [x.predicted["latency_ms"] * CLEARLY_FASTER / x.speed for x in self._tried.values() if x.speed]
-        return bool(candidate.predicted["own_kernels"]) and candidate.predicted["latency_ms"] > max(fast, default=0)
+        foreseen = SURELY_FASTER * self.float_costs["latency_ms"] - SURE_MARGIN_MS
+        is_doubtful = candidate.predicted["latency_ms"] > max(fast, default=foreseen)
+        return bool(candidate.predicted["own_kernels"]) and is_doubtful
 
     def _is_slow(self, candidate: Candidate) -> bool:
         return worst(self._speed_checks(candidate)) > 1

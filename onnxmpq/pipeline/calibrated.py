@@ -10,6 +10,7 @@ from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.target import Target
+from onnxmpq.parallel import pmap
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.recovery.channels import Group, find_groups
@@ -40,27 +41,30 @@ def steps_on(target: Target, model: Model, layers: Sequence[Layer]) -> list[Step
 class Calibration:
     """The statistics of the tensors that `targets` can quantize, and the model before and after rescaling."""
 
-    def __init__(self, subject: Subject, targets: Sequence[Target], fitting: int | None = None) -> None:
-        """At most `fitting` of the fitting samples are looked at."""
+    def __init__(self, subject: Subject, targets: Sequence[Target], glance: int | None = None) -> None:
+        """At most `glance` of the fitting samples are looked at, and as many of the tuning ones."""
         model, layers, samples = subject.model, subject.layers, subject.samples
         self._subject, self._groups = subject, find_groups(model, layers, subject.seen)
         steps = [step for target in targets for step in steps_on(target, model, layers)]
         axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
         axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
         axes |= {name: axis for group in self._groups for name, axis in group.axes.items() if name in axes}
-        self._cache = subject.cache.under(axes, fitting)
+        self._cache = subject.cache.under(axes, glance)
         # Rescaling sees the fitting samples alone, so that the others show how far a channel can overshoot.
         self._fitted, tuned = self._cache.stage(
-            "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:fitting], samples.tune)
+            "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:glance], samples.tune[:glance])
         )
+        self._transforms: dict[int, dict[Group, Transform]] = {}
         self.plain = Calibrated(model, layers, subject.seen, merged(self._fitted, tuned), self._cache)
 
     def transforms(self, bits: int) -> dict[Group, Transform]:
         """For the groups that gain by rescaling, if their weights are this wide."""
-        found = self._cache.under(bits).stage(
-            "transforms", lambda: [choose_transform(group, self._fitted, bits) for group in self._groups]
-        )
-        return {group: transform for group, transform in zip(self._groups, found, strict=True) if transform}
+        if bits not in self._transforms:
+            found = self._cache.under(bits).stage(
+                "transforms", lambda: list(pmap(lambda x: choose_transform(x, self._fitted, bits), self._groups))
+            )
+            self._transforms[bits] = {group: x for group, x in zip(self._groups, found, strict=True) if x}
+        return self._transforms[bits]
 
     def rescaled(self, bits: int) -> Calibrated:
         if not (transforms := self.transforms(bits)):

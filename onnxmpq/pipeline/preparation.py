@@ -2,8 +2,7 @@
 
 import platform
 import time
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 
 from onnxmpq.costs.costs import Costs
@@ -12,13 +11,12 @@ from onnxmpq.formats import Feed
 from onnxmpq.hardware.schema import Measured
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import workload
-from onnxmpq.metrics import Quality
 from onnxmpq.parallel import workers
-from onnxmpq.pipeline import baseline
+from onnxmpq.pipeline.baseline import Baseline
 from onnxmpq.pipeline.bench import Bench
 from onnxmpq.pipeline.calibrated import Calibrated, Calibration, steps_on
 from onnxmpq.pipeline.deployment import Deployment, deployed_feed, trace_at
-from onnxmpq.pipeline.journal import BASELINE, GPTQ, RESCALING, Journal
+from onnxmpq.pipeline.journal import GPTQ, RESCALING, Journal
 from onnxmpq.pipeline.offer import everything, feasible, worthwhile
 from onnxmpq.pipeline.replay import replayed
 from onnxmpq.pipeline.request import Request, no_energy
@@ -26,7 +24,6 @@ from onnxmpq.pipeline.rounding import FLOPS, compensation_flops
 from onnxmpq.pipeline.study import Study, Wanted, study
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Recipe
-from onnxmpq.report.records import Attempt
 
 RESCALE_BITS_FOR_SIZE = 5
 FAST_GLANCE = 16  # samples
@@ -57,11 +54,12 @@ def prepare_search(subject: Subject, request: Request, scratch: Path) -> Prepara
         base = calibration.rescaled(recipe.rescale_bits) if recipe.rescale_bits else base
     else:
         bench = Bench(subject, request.targets[0], feed, scratch, closely=False)
-        if sufficient := _try_baseline(bench, base, request, journal):
+        baseline = Baseline(bench, calibration, request, journal)
+        if sufficient := baseline.sufficient(lambda: _deployment(calibration.plain, bench.target, request, feed)):
             deployments = [sufficient]
             recipe = recipe.model_copy(update={"compensated": False, "corrected": False, "calibrator": "minmax"})
         elif recipe.rescale_bits:
-            base = _try_rescaling(bench, calibration, recipe.rescale_bits, request, journal)
+            base = baseline.best_scaled(recipe.rescale_bits)
         bench.unload()
     settled = bool(deployments or request.replay)
     deployments = deployments or [_deployment(base, target, request, feed) for target in request.targets]
@@ -100,44 +98,6 @@ def _recipe(subject: Subject, request: Request, journal: Journal) -> Recipe:
         seed=request.seed,
         samples=request.samples,
     )
-
-
-def _try_baseline(bench: Bench, plain: Calibrated, request: Request, journal: Journal) -> Deployment | None:
-    """If naive quantization leaves nothing to gain: the deployment that offers it alone."""
-    key = plain.cache.under(bench.target, request.restrictions.keep_float)
-    made = cache(lambda: baseline.naive(bench, plain, request.restrictions, BASELINE))
-    size, tuning = key.stage(BASELINE, lambda: (made().bytes, made().tuning))
-    journal.attempts.append(Attempt(BASELINE, size, None, tuning.error, tuning.guide, False))
-    if not (reason := baseline.why_go_on(request, bench.subject.metric, tuning, made)):
-        deployment = _deployment(plain, bench.target, request, bench.feed)
-        if baseline.is_fastest(made(), deployment):
-            journal.tried(BASELINE, "naive 8-bit quantization meets the goal, and nothing is faster, so the run stops")
-            return replace(deployment, offer={name: [format_] for name, format_ in made().allocation.items()})
-        reason = "it meets the goal, but other formats are faster"
-    journal.tried(
-        BASELINE, f"naive 8-bit quantization has an error of {tuning.error:.2g}; the run goes on, as {reason}"
-    )
-    return None
-
-
-def _try_rescaling(bench: Bench, calibration: Calibration, bits: int, request: Request, journal: Journal) -> Calibrated:
-    """The rescaled model, if it errs less than the baseline when it is quantized as naively."""
-    start, before = time.perf_counter(), journal.attempts[0]
-    if not (groups := calibration.transforms(bits)):
-        journal.skipped(RESCALING, "no layer's input channels differ enough in range for SmoothQuant to help")
-        return calibration.plain
-    journal.tried(RESCALING, f"layers whose input channels differ in range: {sum(len(x.readers) for x in groups)}")
-    rescaled = cache(lambda: calibration.rescaled(bits))
-
-    def run() -> tuple[int, Quality]:
-        trial = baseline.naive(bench, rescaled(), request.restrictions, RESCALING)
-        return trial.bytes, trial.tuning
-
-    key = calibration.plain.cache.under(bench.target, request.restrictions.keep_float, bits)
-    size, tuning = key.stage(RESCALING, run)
-    journal.attempts.append(Attempt(RESCALING, size, None, tuning.error, tuning.guide, False))
-    journal.measured(RESCALING, before.guide, tuning.guide, time.perf_counter() - start, tuning.guide < before.guide)
-    return rescaled() if tuning.guide < before.guide else calibration.plain
 
 
 def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) -> Deployment:

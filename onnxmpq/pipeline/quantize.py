@@ -63,7 +63,8 @@ class _Job:
         self.menu = build_menu(self.study, deployment)
         self.methods = Methods(subject, self.study, deployment, self.menu, request)
         float_costs = {**deployment.costs.of_float_model, "bytes": subject.source.bytes}
-        self.search = Budgeting(self.menu, request.goals, float_costs, self._write, self.methods.chosen())
+        rivals = request.effort != "fast" or request.goals.size_matters  # at 8 bits, layers' errors add well enough
+        self.search = Budgeting(self.menu, request.goals, float_costs, self._write, self.methods.chosen(), rivals)
         restricted = bool(request.restrictions.bits or request.replay) or request.search in ("uniform", "quide")
         self.strategy = Strategy(self.search, subject.metric, restricted, request.deadline)
 

@@ -47,7 +47,7 @@ class Recipe(BaseModel):
     seed: int = 0
     samples: int | None = None
     corrected: bool = False  # with nearest rounding, the biases make up for its mean effect
-    glance: Annotated[int, Field(ge=1)] | None = None  # the fitting samples that calibrate, and tuning ones that price
+    glance: Annotated[int, Field(ge=1)] | None = None  # the samples of each kind that calibrate and price
     learning: Learning | None = None
     training: Training | None = None
 

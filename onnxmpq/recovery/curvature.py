@@ -89,12 +89,13 @@ class _Sums:
         self.gains, self._draws = np.zeros((2, layer.rows)), 0  # of every other draw
         self._per_draw = math.ceil(max(VECTORS_PER_COLUMN * columns, min(MIN_VECTORS, 128 * columns)) / samples)
         self._waiting: list[Array] = []
+        self._per_product = min(VECTORS_PER_PRODUCT, 2 * columns)  # so that what waits is not much larger than H
         self._rng = np.random.default_rng(0)
 
     def add(self, bundle: list[Pass]) -> None:
         for draw in bundle:
             self._waiting.append(self._vectors(draw))
-            if sum(vectors.shape[1] for vectors in self._waiting) >= VECTORS_PER_PRODUCT:
+            if sum(vectors.shape[1] for vectors in self._waiting) >= self._per_product:
                 self.flush()
 
     def flush(self) -> None:

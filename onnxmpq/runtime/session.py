@@ -62,6 +62,7 @@ class Session:
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         if isinstance(model, Model):
+            options.enable_mem_pattern = bool(profile_to)  # its one block would come on top of the first run's many
             if borrow and (not optimise or is_too_large_to_copy(model)):
                 model, self._borrowed = with_weights_as_inputs(model)
             save(model, model := self._own_folder() / "model.onnx", external=True)

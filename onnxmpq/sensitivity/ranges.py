@@ -7,6 +7,7 @@ price any range at any width, with the errors that add up across positions, such
 from collections.abc import Iterable
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from onnxmpq.formats import Array, Levels
@@ -29,13 +30,13 @@ class RangeHistogram:
         for start in range(0, len(x), PIECE):
             place = x[start : start + PIECE] * np.float32(1 / self._width) + np.float32(self._zero + 0.5)
             sums += np.bincount(np.clip(place, 0, BINS - 1, out=place).astype(np.intp), g[start : start + PIECE], BINS)
-        self.sums.append(sums.astype(np.float32))
+        self.sums.append(sums.astype(ml_dtypes.bfloat16))
 
     def price(self, levels: Levels, fixed: Range | None = None) -> tuple[Range, float]:
         """The cheapest range, unless one is `fixed`, and its price. The two ends are searched in turn."""
         if levels.bits > 8:  # finer than the bins; it needs no clipping, and errs a quarter as much for each bit
             return self.seen, self.price(replace(levels, bits=8), self.seen)[1] / 4 ** (levels.bits - 8)
-        sums = np.stack(self.sums)
+        sums = np.stack(self.sums).astype(np.float32)
         used = np.flatnonzero(sums.any(axis=0))
         sums, centres = sums[:, used], ((used - self._zero) * self._width).astype(np.float32)
         spread = np.square(sums, dtype=np.float64).mean(axis=0)
