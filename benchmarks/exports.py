@@ -17,22 +17,8 @@ def quantized(entry: Entry, name: str, *options: object) -> Path:
     given = json.loads((entry.folder / "options.json").read_text())
     words = [word for key, value in given.items() for word in (f"--{key}", value)]
     out = entry.work / name
-    timed(
-        [
-            sys.executable,
-            "-m",
-            "onnxmpq",
-            "quantize",
-            entry.model,
-            *words,
-            "--samples",
-            SAMPLES,
-            *options,
-            "--out",
-            out,
-        ],
-        out,
-    )
+    words += ["--samples", SAMPLES, *options, "--out", out]
+    timed([sys.executable, "-m", "onnxmpq", "quantize", entry.model, *words], out)
     return next(out.glob("*.onnx"))
 
 

@@ -15,11 +15,11 @@ from onnxmpq.goals import Goals
 from onnxmpq.graph.load import load
 from onnxmpq.hardware.target import load_target
 from onnxmpq.pipeline.bench import Bench
-from onnxmpq.pipeline.budgeting import GAP
 from onnxmpq.pipeline.inspection import deploy
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.request import Request
 from onnxmpq.runtime.engines import OpenVino
+from onnxmpq.search.exact import GAP
 from onnxmpq.search.ilp import solve
 
 # Target, model, batch, then float16 and int8 in ms. Each target's file names its source; the rest are MLPerf
@@ -116,10 +116,7 @@ def profiles(zoo: dict[str, Entry]) -> list[dict[str, object]]:
         shape = {key: values.shape for key, values in entry.example().items()}
         table = onnxmpq.profile([zoo[other].model for other in others], entry.work / "profiled.toml", shape=shape)
         file, feed = entry.quantized(target=table, effort="fast", max_error=0.1), entry.example()
-        found, (source, quantized) = (
-            report(file),
-            map(session, (entry.model, file)),
-        )
+        found, (source, quantized) = report(file), map(session, (entry.model, file))
         timed = [
             1e3 * np.median(timeit.repeat(lambda s=s, feed=feed: s.run(None, feed), number=1, repeat=30))
             for s in (source, quantized)

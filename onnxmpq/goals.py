@@ -126,10 +126,8 @@ class Goals:
 
     @property
     def is_default(self) -> bool:
-        return not (self.budgets or self.has_quality_goal or self.rewards_size) and self.minimize in (
-            "latency_ms",
-            "error",
-        )
+        is_asked = self.budgets or self.has_quality_goal or self.rewards_size
+        return not is_asked and self.minimize in ("latency_ms", "error")
 
     def checks(self, metric: Metric, quality: Quality) -> list[Check]:
         """The user's quality goals or, without any, the default goal."""

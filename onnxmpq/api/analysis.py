@@ -1,6 +1,5 @@
 """Look at a model without releasing one: its layers, what they tolerate, and what they cost."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from onnxmpq.goals import Goals
 from onnxmpq.hardware.schema import Tabled
 from onnxmpq.hardware.target import TargetLike, load_target
 from onnxmpq.metrics import Task
+from onnxmpq.names import named_after
 from onnxmpq.pipeline import diagnosis, inspection
 from onnxmpq.pipeline.deployment import Shapes
 from onnxmpq.pipeline.diagnosis import DiagnosisMethod, DiagnosisMetric
@@ -149,7 +149,7 @@ def profile(
     if path.exists() and not (isinstance(costs := load_target(path).costs, Tabled) and costs.timings):
         raise InputError(f"{path} is not from an earlier profile, and would be replaced. Choose another --out.")
     with scratch_folder(path.parent) as scratch:
-        name = re.sub(r"^\W|[^\w.+-]", "_", path.stem)
+        name = named_after(path)
         profiled = inspection.profile((open_model(model, scratch) for model in models), base, shape or {}, name)
     folder.write_texts(path.parent, {path.name: profiled.to_toml()})
     return path

@@ -9,6 +9,7 @@ from typing import Unpack
 
 import onnx
 
+from onnxmpq import names
 from onnxmpq.api.arguments import PathLike, open_cache, scratch_folder
 from onnxmpq.api.options import Options, request_for
 from onnxmpq.data.dataset import Data, Dataset
@@ -130,6 +131,6 @@ def _subject(source: Source, data: Data, request: Request, options: Options) -> 
 def _texts(outcome: Outcome, paged: bool) -> dict[str, str]:
     """Drawing the page takes a second or two, which is not spent on a folder that nobody asked for."""
     report = outcome.report
-    texts = {folder.REPORT: to_json(report.to_dict()), folder.ALLOCATION: outcome.allocation}
-    texts |= {folder.PAGE: pages.render("report", report), folder.SUMMARY: verdict.markdown(report)} if paged else {}
-    return texts if report.status == "met" else texts | {folder.TICKET: verdict.ticket(report)}
+    texts = {names.REPORT: to_json(report.to_dict()), names.ALLOCATION: outcome.allocation}
+    texts |= {names.PAGE: pages.render("report", report), names.SUMMARY: verdict.markdown(report)} if paged else {}
+    return texts if report.status == "met" else texts | {names.TICKET: verdict.ticket(report)}

@@ -15,6 +15,7 @@ from onnxmpq.api.arguments import PathLike, scratch_folder
 from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
+from onnxmpq.names import MODEL, TEXTS
 from onnxmpq.pipeline.audit import audit as audit_one
 from onnxmpq.pipeline.subject import DEFAULT_SAMPLES
 from onnxmpq.registry import Release, find, open_registry
@@ -46,10 +47,10 @@ def get_release(registry: PathLike, name: str, out: PathLike) -> Path:
         folder.check_folder(Path(out), {(files / name).resolve() for name in release.files})
         if changed := release.changed_files(files):
             raise Damaged(f"{release} is not as released: {', '.join(changed)} changed. Restore it, or release anew.")
-        for file in files.glob(f"{folder.MODEL}*"):
+        for file in files.glob(f"{MODEL}*"):
             shutil.copyfile(file, scratch / file.name)
-        texts = {name: (files / name).read_text("utf-8") for name in folder.TEXTS if name in release.files}
-        return folder.write_result(Path(out), scratch / folder.MODEL, True, texts)
+        texts = {name: (files / name).read_text("utf-8") for name in TEXTS if name in release.files}
+        return folder.write_result(Path(out), scratch / MODEL, True, texts)
 
 
 def audit(

@@ -9,6 +9,7 @@ import click
 import onnxmpq
 from onnxmpq.cli import options, releases
 from onnxmpq.cli.terminal import MISSED, Commands, show
+from onnxmpq.names import PAGE, TICKET
 
 if TYPE_CHECKING:
     from onnxmpq.api import Result
@@ -259,10 +260,10 @@ def _show(results: Sequence["Result"]) -> None:
 
     for result in results:
         released = f"Released {result.release}\n" if result.release else ""
-        click.echo(f"{result}\n\nWrote {result.path}\nThe report is {result.path.with_name('report.html')}\n{released}")
+        click.echo(f"{result}\n\nWrote {result.path}\nThe report is {result.path.with_name(PAGE)}\n{released}")
     if len(results) > 1:
         show(compared(results))
     if missed := [result for result in results if not result.met]:
         for result in missed:
-            click.echo(f"Missed. {verdict.miss(result.report)} See {result.path.with_name('ticket.md')}.", err=True)
+            click.echo(f"Missed. {verdict.miss(result.report)} See {result.path.with_name(TICKET)}.", err=True)
         raise SystemExit(MISSED)

@@ -173,9 +173,8 @@ def fit_metric(task: Task, references: Sequence[Feed], noise_weight: float = 0.0
     if task == "embed":
         return Metric(task, outputs, discrete)
 
-    rows = np.concatenate([r[floats[0]].reshape(-1, r[floats[0]].shape[-1])[-8:] for r in references]).astype(
-        np.float32
-    )
+    scores = [reference[floats[0]] for reference in references]
+    rows = np.concatenate([x.reshape(-1, x.shape[-1])[-8:] for x in scores], dtype=np.float32)
     probabilities = bool(rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=1e-2))
     logits = np.log(np.maximum(rows, TINY)) if probabilities else rows
     # A model that is sure of every calibration sample hides its damage from KL, so look at it through a warmer softmax.

@@ -17,6 +17,7 @@ from onnxmpq.hardware.schema import Measured
 from onnxmpq.hardware.target import Target
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Quality
+from onnxmpq.names import MODEL
 from onnxmpq.pipeline.calibrated import Calibrated, steps_on
 from onnxmpq.pipeline.reference import judge
 from onnxmpq.pipeline.subject import Subject
@@ -27,7 +28,6 @@ from onnxmpq.runtime.engines import Runner
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Timing, time_against
 
-MODEL_FILE = "model.onnx"
 KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for each timing
 _REFERENCE = Measured(source="measured")  # the settings that quality is measured with
 
@@ -62,7 +62,7 @@ class Bench:
                     f"On {self.target.name}, {rule}; the model would break that at {where}. "
                     "Change the model or the allocation, or choose another target."
                 )
-        path = Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL_FILE
+        path = Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL
         return Trial(self, step, allocation, encodings, path, save(model, path), model.opset)
 
     def session(self, path: Path) -> Session:
@@ -89,7 +89,7 @@ class Bench:
     def _load(self, path: Path) -> Runner:
         assert isinstance(self.target.costs, Measured)
         if self.subject.reference.chancy:
-            save(steadied(load(path).model), path := Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL_FILE)
+            save(steadied(load(path).model), path := Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL)
         return engine_for(self.target.costs).load(path)
 
 

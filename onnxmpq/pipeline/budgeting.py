@@ -15,14 +15,11 @@ from onnxmpq.goals import SLOWER, Check, Goals, worst
 from onnxmpq.pipeline.bench import Trial
 from onnxmpq.pipeline.menu import Menu
 from onnxmpq.quant.allocation import Allocation
-from onnxmpq.search.ilp import solve
+from onnxmpq.search.exact import TIE, Exact
 from onnxmpq.search.moves import trade_offs
 from onnxmpq.search.problem import Limits, pareto_front
 
 ROUNDS = 7
-GAP = 0.004
-# Closer than this, the next criterion decides.
-TIE = {"latency_ms": 0.015, "energy_mj": 0.005, "error": 0.02, "bytes": 0.002}
 MIN_TIMING_MARGIN = 0.02
 CLEARLY_FASTER = 0.85  # × the float model's latency, going by a timed file
 SURELY_FASTER, SURE_MARGIN_MS = 0.8, 0.5  # ...and going by the summed costs alone
@@ -67,17 +64,16 @@ class Budgeting:
     ) -> None:
         """`float_costs` holds the float model's bytes too. Without a `method`, the search is the exact one."""
         self.menu, self.goals, self.float_costs, self._write, self._method = menu, goals, float_costs, write, method
-        self._with_rivals = with_rivals
+        self.exact, self._with_rivals = Exact(menu.problem), with_rivals
         self.limits: dict[str, float] = {}  # on the predictions
         self.blocker = ""  # the quantity whose budget could not be met
         self._tried: dict[bytes, Candidate] = {}
-        self._solved: dict[object, Array | None] = {}
         self._loosened: set[str] = set()
         # Unless a budget says otherwise, nothing slower than the float kernels is acceptable.
-        floats = None if "latency_ms" in goals.budgets else self._solve("latency_ms", {"own_kernels": 0})
-        self._outruns_float = floats is not None
-        if floats is not None:
-            self.limits["latency_ms"] = float(menu.problem.totals(floats)["latency_ms"])
+        floats = math.inf if "latency_ms" in goals.budgets else self.exact.least("latency_ms", {"own_kernels": 0})
+        self._outruns_float = floats < math.inf
+        if self._outruns_float:
+            self.limits["latency_ms"] = floats
 
     def out_of_reach(self) -> Candidate | None:
         """Set the first limits. If even the best allocation for some budget misses it, that allocation."""
@@ -123,11 +119,6 @@ class Budgeting:
             elif not self._loosen(fitting := found):
                 break
         return fitting
-
-    def least(self, objective: str, limits: Limits) -> float:
-        """The least that can be predicted for `objective`."""
-        choice = self._solve(objective, limits)
-        return math.inf if choice is None else float(self.menu.problem.totals(choice)[objective])
 
     def front(self) -> list[dict[str, float]]:
         """Predicted points that nothing found beats on both error and cost, for the report."""
@@ -198,24 +189,10 @@ class Budgeting:
         if not self._method or objective != self.goals.minimize:
             return self._exact(objective, limits, wide_first=not self.goals.size_matters)
         if not self.goals.size_matters:
-            limits = {**limits, "wide_bytes": self.least("wide_bytes", limits)}
+            limits = {**limits, "wide_bytes": self.exact.least("wide_bytes", limits)}
         return None if math.inf in limits.values() else self._method(objective, limits)
 
     def _exact(self, objective: str, limits: Limits, wide_first: bool) -> Array | None:
-        """Make each criterion least in turn, among the choices that tie on those before it.
-
-        With `wide_first`, weights stay at 8 bits or fewer unless a layer needs more.
-        """
-        limits, choice = dict(limits), None
-        for name in ["wide_bytes"] * wide_first + [objective, "latency_ms" if objective == "error" else "error"]:
-            if (choice := self._solve(name, limits, choice)) is None:
-                break
-            least = float(self.menu.problem.totals(choice)[name])
-            tie = TIE.get(name, 0) if limits else 0
-            limits[name] = max(min(least + abs(least) * tie, limits.get(name, math.inf)), least)
-        return choice
-
-    def _solve(self, objective: str, limits: Limits, start: Array | None = None) -> Array | None:
-        if (key := (objective, *sorted(limits.items()))) not in self._solved:
-            self._solved[key] = solve(self.menu.problem, objective, limits, GAP, start)
-        return start if (found := self._solved[key]) is None else found
+        """With `wide_first`, weights stay at 8 bits or fewer unless a layer needs more."""
+        tie_break = "latency_ms" if objective == "error" else "error"
+        return self.exact.best(["wide_bytes"] * wide_first + [objective, tie_break], limits)

@@ -1,5 +1,6 @@
 """The dear steps of recovery, AdaRound and then training: whether to take each, and whether to keep it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,8 +30,9 @@ class Escalation:
     journal: Journal
 
     def run(self, verdict: Verdict, recipe: Recipe, deadline: Deadline) -> tuple[Verdict, Recipe]:
-        subject = self.refinement.subject
-        reserve = RESERVE_SECONDS + RESERVE_RUNS * subject.run_seconds * (len(subject.tuning) + len(subject.validation))
+        refinement, subject = self.refinement, self.refinement.subject
+        runs = RESERVE_RUNS * (len(subject.tuning) + len(subject.validation)) + 3 * refinement.checked_samples
+        reserve = RESERVE_SECONDS + runs * subject.run_seconds
         verdict, learning = self._step(ADAROUND, verdict, self._learn, deadline.part(LEARNING_SHARE, reserve))
         verdict, training = self._step(TRAINING, verdict, self._train, deadline.part(1, reserve))
         plans = {"learning": learning and Learning(**learning), "training": training and Training(**training)}
@@ -47,14 +49,14 @@ class Escalation:
         start, old = time.perf_counter(), verdict.candidate
         refinement, bench = self.refinement, old.trial.bench
 
-        def compute() -> tuple[Weights, dict[str, Any]]:
+        def compute() -> tuple[Weights, dict[str, Any], float, float]:
             bench.unload()
             weights, plan = refine(verdict, deadline)
-            return weights, plan.model_dump()
+            return weights, plan.model_dump(), refinement.error_of(old.trial.encodings), refinement.error_of(weights)
 
         cache = refinement.subject.cache.under(old.trial.sha256, self.request.effort, self.request.time_budget)
         try:
-            reason, (weights, plan) = self._reason(verdict), cache.stage(step, compute)
+            reason, (weights, plan, before, after) = self._reason(verdict), cache.stage(step, compute)
         except (Declined, RuntimeRefusal) as why:  # a model may refuse the variations of its inputs
             self.journal.skipped(step, str(why))
             return verdict, None
@@ -62,8 +64,11 @@ class Escalation:
         self.journal.tried(step, f"{reason}; {extent}")
         trial = bench.write(refinement.study.base, refinement.allocation, weights, refinement.study.prices.ranges, step)
         new = self.strategy.judge(replace(old, trial=trial))
-        before, after = old.trial.tuning.guide, trial.tuning.guide
-        no_worse = after < before and trial.validation.error <= old.trial.validation.error
+        no_worse = (
+            after < before
+            and math.isfinite(trial.tuning.guide)
+            and trial.validation.error <= old.trial.validation.error
+        )
         kept = no_worse and new.can_replace(verdict)
         self.journal.measured(step, before, after, time.perf_counter() - start, kept)
         return (new, plan) if kept else (verdict, None)

@@ -42,6 +42,8 @@ def layer_records(
                 if as_studied
                 else stored_bytes(layer, encoding.grid, encoding.codes)
             )
+        moved_bits = work.weights * _bits_in_memory(layer, format_, target)
+        moved_bits += (work.reads + work.writes) * format_.activation_bits
         yield LayerRecord(
             name=layer.name,
             op=layer.op,
@@ -60,11 +62,7 @@ def layer_records(
             prices=widths | ({} if at_8_bits is None else {"a8": at_8_bits}),
             float_bytes=layer.array.nbytes,
             macs=work.macs,
-            moved_bytes=int(
-                work.weights * _bits_in_memory(layer, format_, target)
-                + (work.reads + work.writes) * format_.activation_bits
-            )
-            // 8,
+            moved_bytes=int(moved_bits) // 8,
             float_moved_bytes=(work.weights + work.reads + work.writes) * FLOAT_BITS // 8,
         )
 

@@ -120,5 +120,5 @@ def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) 
     if request.goals.needs_energy and "energy_mj" not in costs.fixed:
         raise no_energy(target)
     keep_narrow = bool(request.goals.size_matters or request.restrictions.bits or request.replay)
-    offer = feasible(worthwhile(offer, costs, keep_narrow), steps, base.statistics)
+    offer = feasible(worthwhile(offer, costs, keep_narrow), steps, base.statistics)  # sharers must agree again
     return Deployment(target, steps, offer, work, costs)

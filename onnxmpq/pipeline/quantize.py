@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import Declined
 from onnxmpq.pipeline.bench import Bench, Trial
-from onnxmpq.pipeline.budgeting import TIE, Budgeting, Candidate
+from onnxmpq.pipeline.budgeting import Budgeting, Candidate
 from onnxmpq.pipeline.deployment import Deployment
 from onnxmpq.pipeline.escalation import UNBUDGETED_SECONDS, Escalation
 from onnxmpq.pipeline.journal import GPTQ, MIXED
@@ -24,6 +24,7 @@ from onnxmpq.pipeline.strategy import Strategy, Verdict
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Allocation, dump_allocation
 from onnxmpq.report.records import Report
+from onnxmpq.search.exact import TIE
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from onnxmpq.parallel import pmap, shards, spread
 from onnxmpq.runtime.session import Session
 
 KEPT_LOADED_BYTES = 100_000_000
+SMALL_OUTPUT = 20_000  # bytes; anything larger waits in a file
 
 
 class Case(NamedTuple):
@@ -51,6 +52,12 @@ class Reference:
     def case(self, sample: Sample, outputs: Feed | None = None) -> Case:
         """Without `outputs`, the float model runs whenever they are wanted."""
         return Case(sample, Sample(sample.index, lambda _: outputs or self.run(sample.feed)))
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Feed]:
+        def run(sample: Sample) -> Feed:
+            return {name: spilled(y, SMALL_OUTPUT) for name, y in self.run(sample.feed).items()}
+
+        return list(pmap(run, samples, "Running the float model"))
 
     def with_draws(self, samples: list[Sample]) -> list[Sample]:
         """`samples`, each with the whole numbers that the steady twin takes as inputs."""

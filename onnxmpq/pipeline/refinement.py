@@ -1,8 +1,8 @@
 """AdaRound and training, for one allocation: how much of each fits in the time, and the weights that it gives."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,7 +37,8 @@ SECONDS_PER_COLUMN = 1e-3  # of the sweeps
 MIN_ITERATIONS, MAX_ITERATIONS = 150, 700
 SECONDS_PER_WEIGHT = 20e-9  # of one iteration, beside its matrix product
 EPOCHS, MIN_STEPS, MAX_STEPS = 100, 24, 2000
-CHECKS = 10  # of the tuning error, in one training
+CHECKS = 10  # of the error, in one training
+CHECK_VARIATIONS, CHECK_SECONDS = 8, 5  # of each tuning sample, as far as the float model runs them in this time
 MAX_TRAINED_WEIGHTS = 150_000_000  # training takes some 60 bytes a weight
 
 
@@ -79,10 +80,10 @@ class Refinement:
         return result, plan.model_copy(update={"layers": done})
 
     def trained(self, weights: Weights, room: float, deadline: Deadline) -> tuple[Weights, Training]:
-        """The weights of the step with the least tuning error, among those that grew by at most `room` bytes."""
-        trainer, session = self._trainer(weights), Session(self._simulator.model)
+        """The weights of the step with the least error, among those that grew by at most `room` bytes."""
+        trainer, error_of = self._trainer(weights), self.error_of
         start = time.perf_counter()
-        least, room = self._error(session, weights), room + self._size(weights)
+        least, room = error_of(weights), room + self._size(weights)
         checking, start = time.perf_counter() - start, time.perf_counter()
         for _ in range(2):
             trainer.step(self._samples(BATCH, self.subject.samples.fit), rate=0)
@@ -95,7 +96,7 @@ class Refinement:
         for step, found in self._steps(weights, steps):
             late = deadline.left < checking
             is_checked = (late or step * CHECKS % steps < CHECKS) and self._size(found) <= room
-            if is_checked and (error := self._error(session, found)) < least:
+            if is_checked and (error := error_of(found)) < least:
                 weights, least, plan = found, error, Training(steps=steps, kept_step=step)
             if late:
                 break
@@ -103,6 +104,20 @@ class Refinement:
 
     def retrained(self, weights: Weights, plan: Training) -> Weights:
         return next((found for step, found in self._steps(weights, plan.steps) if step == plan.kept_step), weights)
+
+    @property
+    def checked_samples(self) -> int:
+        tuning = len(self.subject.tuning)
+        return int(np.clip(CHECK_SECONDS / self.subject.run_seconds, tuning, CHECK_VARIATIONS * tuning))
+
+    @cached_property
+    def error_of(self) -> Callable[[Weights], float]:
+        """On the tuning samples and variations of them. Those alone are few, and favour the weights that they chose."""
+        subject, simulator = self.subject, self._simulator
+        varied = self._samples(self.checked_samples, subject.samples.tune, seed=3)[len(subject.tuning) :]
+        cases = map(subject.reference.case, varied, subject.reference.outputs(varied))
+        checks, session = replace(subject, tuning=[*subject.tuning, *cases]), Session(simulator.model)
+        return lambda weights: checks.tuning_quality(session, simulator.weights(weights)).guide
 
     def _steps(self, weights: Weights, steps: int) -> Iterator[tuple[int, Weights]]:
         trainer, samples = self._trainer(weights), self._samples(steps * BATCH, self.subject.samples.fit, seed=2)
@@ -155,9 +170,6 @@ class Refinement:
         return Simulator(
             self.study.base.steady, steps, roundings_of(steps, target, self.allocation, self.study.prices.ranges)
         )
-
-    def _error(self, session: Session, weights: Weights) -> float:
-        return self.subject.tuning_quality(session, self._simulator.weights(weights)).guide
 
     def _size(self, weights: Weights) -> int:
         return sum(stored_bytes(x, weights[x.store].grid, weights[x.store].codes) for x in self._layers(weights))

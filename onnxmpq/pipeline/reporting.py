@@ -60,9 +60,8 @@ def build_report(run: Run) -> records.Report:
     index, performance = index_for(subject, request.delta, quality), performance_of(quality)
     in_task_units = trial.tuning.error / trial.tuning.guide if 0 < trial.tuning.guide < math.inf else 1.0
     settled = "the allocation sets it" if request.replay else "the baseline meets the goal"
-    reasons = {x.name: settled for x in subject.layers if run.prepared.settled} | request.restrictions.pinned(
-        subject.layers
-    )
+    reasons = {layer.name: settled for layer in subject.layers if run.prepared.settled}
+    reasons |= request.restrictions.pinned(subject.layers)
     layers = list(layer_records(study, deployment, trial, reasons, pace, Goals().first_guess(subject.metric)))
     has_drop = quality.own or subject.metric.has_scores or subject.metric.discrete
     method = "replay" if request.replay else request.search
@@ -146,7 +145,7 @@ def _what_would_do(search: Budgeting, verdict: Verdict) -> Iterator[tuple[str, f
     elif missed:
         price = candidate.predicted["error"] * AIM / worst(verdict.checks) ** (2 if verdict.relaxed else 1)
         for quantity in search.goals.budgets:
-            if (least := search.least(quantity, {"error": price})) < math.inf:
+            if (least := search.exact.least(quantity, {"error": price})) < math.inf:
                 yield quantity, least + candidate.measured(quantity) - candidate.predicted[quantity]
         quality = candidate.trial.validation
         if any(check.name.startswith(DROP) for check in missed):

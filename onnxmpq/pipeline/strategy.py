@@ -9,7 +9,8 @@ import numpy as np
 from onnxmpq.deadline import Deadline
 from onnxmpq.goals import Check, Goals, worst
 from onnxmpq.metrics import Metric, Quality
-from onnxmpq.pipeline.budgeting import ROUNDS, TIE, Budgeting, Candidate
+from onnxmpq.pipeline.budgeting import ROUNDS, Budgeting, Candidate
+from onnxmpq.search.exact import TIE
 
 AIM = 0.94  # of a quality limit, on the tuning samples, so that other inputs stay inside it too
 NEAR_ENOUGH = 0.85  # of the aim
@@ -95,7 +96,7 @@ class Strategy:
     def _reach(self, checks: Checker, price: float, aim: float, best: Candidate | None = None) -> Candidate | None:
         """The best candidate whose checks stay within `aim` on the tuning samples, by the secant method."""
         objective, passed, failed = self.goals.minimize, 0.0, self._ceiling
-        ideal = self.search.least(objective, self.search.limits)
+        ideal = self.search.exact.least(objective, self.search.limits)
         for _ in range(ROUNDS):
             within = self.search.best(objective, {"error": price})
             if not (found := within or self._least_error()):
@@ -127,7 +128,7 @@ class Strategy:
         if best and rival and rival.measured("error") < best.measured("error"):
             best = rival
         if best and not self._may_relax and worst(self._checks(best.trial.tuning)) > AIM:
-            floor = self.search.least("error", self.search.limits)
+            floor = self.search.exact.least("error", self.search.limits)
             wanted = best.predicted["error"] * AIM / 2 / worst(self._checks(best.trial.tuning))
             best = self.search.best("error", {"error": max(wanted, floor * 1.05)}) or best
         return best

@@ -8,7 +8,7 @@ from typing import Literal
 from onnxmpq.autodiff.probing import probed_gradients
 from onnxmpq.costs.costs import Offer
 from onnxmpq.formats import Grid, Site
-from onnxmpq.graph.layers import by_store
+from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
@@ -59,7 +59,14 @@ class Study:
     encodings: Encodings
     prices: Prices
     obstacles: Mapping[str, str]  # by tensor: why it was measured, and not priced by its gradient
-    sizes: Mapping[str, Mapping[Grid, int]]  # by store: the bytes of each encoding
+    sizes: dict[str, dict[Grid, int]]  # by store: the bytes of each encoding
+
+    def foresee(self, layer: Layer, wide: Grid) -> None:
+        """Price a grid of over 8 bits unrounded. Each bit quarters the error, but for one: it has no compensation."""
+        known = self.prices.weights.setdefault(layer.store, {})
+        known[wide] = min((x / 4 ** (wide.bits - 9) for grid, x in known.items() if grid.bits == 8), default=0.0)
+        self.sizes.setdefault(layer.store, {})[wide] = stored_bytes(layer, wide)
+        self.encodings.setdefault(layer.store, {})
 
     def encodings_for(self, allocation: Allocation, steps: Sequence[Step], target: Target) -> dict[str, Encoding]:
         """Few layers ever need a wide grid, so those are rounded only now."""
@@ -98,15 +105,11 @@ def study(
         "prices", lambda: _priced(subject, base, wanted, encodings, calibrator, measure)
     )
     sizes = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes_of, encodings), strict=True)))
-    for store, wide in ((store, grid) for store, grids in wanted.grids.items() for grid in grids if grid.is_wide):
-        # Each bit quarters the error. One is written off, since a wide grid has no compensation.
-        known = prices.weights.setdefault(store, {})
-        known[wide] = min(
-            (x / 4 ** (wide.bits - grid.bits - 1) for grid, x in known.items() if grid.bits == 8), default=0.0
-        )
-        sizes.setdefault(store, {})[wide] = stored_bytes(stores[store][0], wide)
-        encodings.setdefault(store, {})
-    return Study(base, encodings, prices, obstacles, sizes)
+    found = Study(base, encodings, prices, obstacles, sizes)
+    for store, grids in wanted.grids.items():
+        for grid in (grid for grid in grids if grid.is_wide):
+            found.foresee(stores[store][0], grid)
+    return found
 
 
 def _priced(

@@ -24,7 +24,6 @@ from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.normalise import normalise
 from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
-from onnxmpq.memory import spilled
 from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
 from onnxmpq.parallel import pmap
 from onnxmpq.pipeline.limits import check_limits
@@ -36,7 +35,6 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto
 DEFAULT_SAMPLES = 1024
 REFERENCE_BYTES = 400_000_000  # of float outputs kept for tuning, and again for validation
 MIN_TUNING = 8
-SMALL_OUTPUT = 20_000  # bytes; anything larger waits in a file
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +122,7 @@ def prepare(
     room = max(REFERENCE_BYTES // max(sum(y.nbytes for y in outputs.values()), 1), MIN_TUNING)
     parts = parts.tuning_on(room) if hold_out else parts
     kept = [*parts.tune[:room], *parts.validation[:room]]
-    found = dict(zip(kept, cache.stage("references", lambda: _outputs(reference, kept)), strict=True))
+    found = dict(zip(kept, cache.stage("references", lambda: reference.outputs(kept)), strict=True))
     reference.make_room()
 
     normal = normalise(source.model)
@@ -187,10 +185,3 @@ def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, int], str]:
 def _timed_run(reference: Reference, feed: Feed) -> tuple[Feed, float]:
     session, start = reference.session(), time.perf_counter()
     return session.run(feed), time.perf_counter() - start
-
-
-def _outputs(reference: Reference, samples: Sequence[Sample]) -> list[Feed]:
-    def run(sample: Sample) -> Feed:
-        return {name: spilled(y, SMALL_OUTPUT) for name, y in reference.run(sample.feed).items()}
-
-    return list(pmap(run, samples, "Running the float model"))

@@ -8,14 +8,13 @@ import numpy as np
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Format
 from onnxmpq.pipeline.bench import Bench
-from onnxmpq.pipeline.budgeting import GAP
 from onnxmpq.pipeline.indexing import index_for, performance_of
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.preparation import prepare_search
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.report.records import document
-from onnxmpq.search.ilp import solve
+from onnxmpq.search.exact import Exact
 from onnxmpq.search.problem import pareto_front
 
 
@@ -24,8 +23,8 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
         raise InputError("The model has no float weights that can be quantized, so there is nothing to sweep.")
     prepared = prepare_search(subject, request, scratch)
     study, deployment = prepared.study, prepared.deployments[0]
-    menu, bench = build_menu(study, deployment), Bench(subject, deployment.target, prepared.feed, scratch, compact=True)
-    float_ms = deployment.costs.of_float_model["latency_ms"]
+    menu, float_ms = build_menu(study, deployment), deployment.costs.of_float_model["latency_ms"]
+    bench = Bench(subject, deployment.target, prepared.feed, scratch, compact=True, closely=False)
 
     def measured(choice: Array) -> dict[str, Any]:
         allocation = menu.allocation(choice)
@@ -59,7 +58,7 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
         uniform.append({"bits": bits, **measured(choice)})
         totals = menu.problem.totals(choice)
         limits = {quantity: float(totals[quantity]) for quantity in ("bytes", "latency_ms")}
-        if (best := solve(menu.problem, "error", limits, GAP, choice)) is not None:
+        if (best := Exact(menu.problem).best(["error"], limits, choice)) is not None:
             mixed.append(measured(best))
     knee = max(uniform, key=lambda row: row["index"]["gated"], default=None)
     front = pareto_front(np.array([row["error"] for row in mixed]), np.array([row["bytes"] for row in mixed]))

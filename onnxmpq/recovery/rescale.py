@@ -140,7 +140,6 @@ def rescaled_statistics(
     result, inputs = dict(statistics), {layer.name: layer.input for layer in layers}
     for group, transform in transforms.items():
         for name in group.axes.keys() & statistics.keys():
-            result[inputs[group.readers[0].name] if group.needs_multiply else name] = statistics[name].transformed(
-                *transform
-            )
+            new_name = inputs[group.readers[0].name] if group.needs_multiply else name
+            result[new_name] = statistics[name].transformed(*transform)
     return result

@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from onnxmpq.errors import InputError
-from onnxmpq.registry.releases import MANIFEST, Damaged, Release
+from onnxmpq.names import MANIFEST
+from onnxmpq.registry.releases import Damaged, Release
 
 STAGING = ".staging-"
 ABANDONED_SECONDS = 24 * 3600

@@ -10,8 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from onnxmpq.errors import InputError
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Task
-
-MANIFEST = "release.json"
+from onnxmpq.names import MANIFEST
 
 
 def _inside(name: str) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from onnxmpq.errors import InputError
 from onnxmpq.graph.load import Source
 from onnxmpq.hashing import files_sha256
+from onnxmpq.names import MANIFEST, MAX_LENGTH, REPORT, named_after
 from onnxmpq.registry.folder import FolderRegistry
 from onnxmpq.registry.mlflow import MlflowRegistry
-from onnxmpq.registry.releases import MANIFEST, Accepted, Registry, Release
+from onnxmpq.registry.releases import Accepted, Registry, Release
 
 SOURCE = "source"
-NAME = r"\w[\w.+-]{0,99}"
 
 
 def open_registry(place: str | os.PathLike[str], writing: bool = False) -> Registry:
@@ -30,11 +30,11 @@ def open_registry(place: str | os.PathLike[str], writing: bool = False) -> Regis
 
 
 def default_name(model: object) -> str:
-    return re.sub(r"^\W|[^\w.+-]", "_", Path(model).stem)[:100] if isinstance(model, str | os.PathLike) else "model"
+    return named_after(Path(model)) if isinstance(model, str | os.PathLike) else "model"
 
 
 def checked_name(name: str) -> str:
-    if not re.fullmatch(NAME, name):
+    if len(name) > MAX_LENGTH or not re.fullmatch(r"\w[\w.+-]*", name):
         raise InputError(f"--name {name!r} cannot name a release. Use up to 100 letters, digits, '_', '-' and '.'.")
     return name
 
@@ -43,7 +43,7 @@ def release(
     registry: Registry, name: str, model: Path, source: Source, texts: Mapping[str, str], fused: bool
 ) -> Release:
     """`model` lies in a folder of its own. The float model is stored too, for audits to compare with."""
-    report, home = json.loads(texts["report.json"]), source.path.parent.resolve()
+    report, home = json.loads(texts[REPORT]), source.path.parent.resolve()
     external = {file.relative_to(home).as_posix(): file for file in source.files - {source.path.resolve()}}
     copies = {f"{SOURCE}/{place}": file for place, file in (external | {source.path.name: source.path}).items()}
     copies |= {file.name: file for file in model.parent.iterdir()}

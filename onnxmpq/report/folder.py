@@ -8,12 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onnxmpq.errors import InputError
+from onnxmpq.names import ALLOCATION, CLOSEST, MANIFEST, MODEL, REPORT, TEXTS
 
-MODEL, CLOSEST, REPORT, ALLOCATION, TICKET = "model.onnx", "closest.onnx", "report.json", "allocation.json", "ticket.md"
-PAGE, SUMMARY = "report.html", "report.md"
-TEXTS = (REPORT, ALLOCATION, TICKET, PAGE, SUMMARY)
 RESULT_FILES = (MODEL, f"{MODEL}.data", CLOSEST, *TEXTS)
-MANIFEST = "release.json"
 PREVIOUS = "previous"
 
 

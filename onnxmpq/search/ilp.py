@@ -41,7 +41,8 @@ def solve(
     unit = np.median(extra[extra > 0]) / ROW_SCALE if extra.any() else 1.0
 
     solver, everyone = highspy.Highs(), np.arange(len(allowed), dtype=np.int32)
-    for option, value in ("output_flag", False), ("mip_rel_gap", gap), ("mip_max_nodes", MAX_NODES if gap else 2**30):
+    settings = {"output_flag": False, "mip_allow_restart": False, "mip_max_nodes": MAX_NODES if gap else 2**30}
+    for option, value in (settings | {"mip_rel_gap": gap}).items():
         solver.setOptionValue(option, value)
     solver.addVars(len(allowed), np.zeros(len(allowed)), allowed)
     solver.changeColsCost(len(allowed), everyone, np.minimum(extra / unit, 1e13))
@@ -73,6 +74,5 @@ def _above_cheapest(problem: Problem, name: str) -> tuple[Array, float]:
     """What each variable adds to a quantity beyond its unit's cheapest option, and the sum of those cheapest."""
     least = np.minimum.reduceat(problem.costs[name], problem.first)
     charges = [charge.costs.get(name, 0.0) for charge in problem.charges]
-    return np.concatenate([problem.costs[name] - least[problem.unit], charges]), float(least.sum()) + problem.fixed.get(
-        name, 0.0
-    )
+    floor = float(least.sum()) + problem.fixed.get(name, 0.0)
+    return np.concatenate([problem.costs[name] - least[problem.unit], charges]), floor
