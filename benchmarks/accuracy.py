@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 from scipy.stats import spearmanr
-from zoo import Entry, report, run_tables
+from zoo import SMALL_CNNS, Entry, present, ratios, run_tables, session
 
 import onnxmpq
 from onnxmpq.pipeline import preparation
@@ -22,8 +23,7 @@ SIZES = {
 }
 OTHER_SIZES = ["14%"]
 ABLATED = {"mobilenetv2": "11%", "minilm": "12.5%"}
-LOADED = ("resnet18", "distilgpt2")
-SMALL_CNNS = ("resnet18", "mobilenetv2")
+LOADED = ("resnet18", "mobilenetv2", "minilm", "distilgpt2")
 
 
 def _row(entry: Entry, file: Path) -> dict[str, object]:
@@ -35,28 +35,20 @@ def _row(entry: Entry, file: Path) -> dict[str, object]:
     }
 
 
-def no_options(zoo: dict[str, Entry]) -> list[dict[str, object]]:
-    rows = []
-    for entry in zoo.values():
-        found = report(file := entry.quantized())
-        rows.append(_row(entry, file) | {"predicted": found["float"]["latency_ms"] / found["predicted"]["latency_ms"]})
-    return rows
-
-
 def least_error(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     runs = [(entry, size) for name, entry in zoo.items() for size in SIZES.get(name, OTHER_SIZES)]
     return [_row(entry, entry.quantized(task=entry.task, max_size=size, minimize="error")) for entry, size in runs]
 
 
 def fast(zoo: dict[str, Entry]) -> list[dict[str, object]]:
-    entries = [zoo[name] for name in SMALL_CNNS if name in zoo]
+    entries = present(zoo, *SMALL_CNNS).values()
     return [_row(entry, entry.quantized(max_size="14%", effort="fast")) for entry in entries]
 
 
 def ablation(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """Each column adds one step to the one before it."""
     rows = []
-    for name in (name for name in ABLATED if name in zoo):
+    for name in present(zoo, *ABLATED):
         entry, fixed = zoo[name], {"bits": (2, 3, 4, 5, 6, 7, 8)}
         common = {"task": entry.task, "max_size": ABLATED[name], "minimize": "error"}
         files = {
@@ -71,25 +63,27 @@ def ablation(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 
 def loading(zoo: dict[str, Entry]) -> list[dict[str, object]]:
-    """The time and the peak memory of a process that creates one session."""
-    code = "import sys, time, onnxruntime; start = time.time(); onnxruntime.InferenceSession(sys.argv[1]); "
-    code += "peak = [line for line in open('/proc/self/status') if 'VmHWM' in line][0].split()[1]; "
-    code += "print(f'{time.time() - start:.2f} s, {int(peak) // 1000} MB')"
+    """The time to create a session over the float model's, in turns; and the peak of a process that creates one."""
+    code = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1]); "
+    code += "print(int([line for line in open('/proc/self/status') if 'VmHWM' in line][0].split()[1]) // 1000)"
     rows = []
-    for name, entry in ((name, zoo[name]) for name in LOADED if name in zoo):
-        coded = entry.quantized(task=entry.task, max_size=SIZES[name][-1], minimize="error")
-        files = {"float": entry.model, "int8": entry.quantized(), "coded": coded}
-        files |= {"fixed widths": entry.quantized(max_size="14%", effort="fast")} if name in SMALL_CNNS else {}
-        found = {
-            kind: subprocess.check_output([sys.executable, "-c", code, file], text=True) for kind, file in files.items()
+    for name, entry in present(zoo, *LOADED).items():
+        files = {
+            "float": entry.model,
+            "no options": entry.command("no-options"),
+            "fixed widths": entry.quantized(max_size="14%", effort="fast"),
+            "coded": entry.quantized(task=entry.task, max_size=SIZES[name][-1], minimize="error"),
         }
-        rows.append({"model": name, **found})
+        gains = [1, *ratios([partial(session, file) for file in files.values()], rounds=5, runs=1)]
+        peaks = [int(subprocess.check_output([sys.executable, "-c", code, file])) for file in files.values()]
+        cells = (f"{1 / gain:.2f}×, {peak} MB" for gain, peak in zip(gains, peaks, strict=True))
+        rows.append({"model": name, **dict(zip(files, cells, strict=True))})
     return rows
 
 
 def diagnosis(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
-    for name in (name for name in SMALL_CNNS if name in zoo):
+    for name in present(zoo, *SMALL_CNNS):
         both = [
             onnxmpq.diagnose(zoo[name].model, zoo[name].data, method=m, samples=32) for m in ("gradient", "measured")
         ]
@@ -107,6 +101,4 @@ def diagnosis(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 
 if __name__ == "__main__":
-    run_tables(
-        __doc__, {table.__name__: table for table in (no_options, least_error, fast, ablation, loading, diagnosis)}
-    )
+    run_tables(__doc__, {table.__name__: table for table in (least_error, fast, ablation, loading, diagnosis)})

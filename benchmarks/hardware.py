@@ -7,7 +7,7 @@ import timeit
 
 import numpy as np
 from scipy.stats import spearmanr
-from zoo import Entry, ratios, report, run_tables, session
+from zoo import Entry, present, ratios, report, run_tables, session
 
 import onnxmpq
 from onnxmpq.formats import INT8, Format
@@ -131,7 +131,7 @@ def profiles(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 def openvino(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
-    for entry in (zoo[name] for name in IN_OPENVINO if name in zoo):
+    for entry in present(zoo, *IN_OPENVINO).values():
         feed, files = entry.example(), (entry.model, entry.quantized(target="openvino"), entry.peer("nncf-int8"))
         runners = [OpenVino(threads=1).load(file) for file in files]
         speeds = ratios([lambda runner=runner, feed=feed: runner.run(feed) for runner in runners])

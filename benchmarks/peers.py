@@ -1,4 +1,4 @@
-"""Run another quantizer, set up as its own documentation advises for a CPU without VNNI.
+"""Run another quantizer, set up as its own documentation advises for this CPU.
 
     python peers.py RECIPE MODEL DATA OUT
 
@@ -6,6 +6,7 @@ This imports nothing of onnxmpq's, so it can run in the peer's own environment.
 """
 
 import os
+import platform
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ import onnx
 
 SAMPLES = 128
 SENSITIVITY_SAMPLES = 16
+SATURATES = platform.machine() == "x86_64" and "vnni" not in Path("/proc/cpuinfo").read_text()
 
 Feeds = list[dict[str, np.ndarray]]
 
@@ -40,7 +42,7 @@ def onnxruntime_int8(model: Path, feeds: Feeds, out: Path, static: bool) -> None
             return feeds.pop() if feeds else None
 
     quantization.quant_pre_process(model, prepared := out.with_suffix(".prepared"), skip_symbolic_shape=True)
-    weights = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    weights = {"per_channel": True, "reduce_range": SATURATES, "weight_type": quantization.QuantType.QInt8}
     if static:
         quantization.quantize_static(prepared, out, Reader(), activation_type=quantization.QuantType.QUInt8, **weights)
     else:

@@ -6,19 +6,15 @@
 import tempfile
 
 import numpy as np
-from zoo import BATCH, Entry, report, run_tables, session, usage
+from zoo import BATCH, Entry, present, report, run_tables, session, usage
 
 import onnxmpq
 
 SEEDS, VALIDATION = 5, 96
 
 
-def _present(zoo: dict[str, Entry], *names: str) -> dict[str, Entry]:
-    return {name: zoo[name] for name in names if name in zoo}
-
-
 def smallest(zoo: dict[str, Entry]) -> list[dict[str, object]]:
-    entries = _present(zoo, "resnet18", "mobilenetv2", "distilgpt2")
+    entries = present(zoo, "resnet18", "mobilenetv2", "distilgpt2")
     files = {name: entry.quantized(max_error=0.05, minimize="size") for name, entry in entries.items()}
     return [{"model": name, "MB": x.stat().st_size / 1e6, "error": zoo[name].error(x)} for name, x in files.items()]
 
@@ -26,7 +22,7 @@ def smallest(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def intervals(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """Each seed validates on its own draw of the labelled inputs, and is then scored on all the others."""
     rows = []
-    for name, entry in _present(zoo, "distilbert", "resnet50").items():
+    for name, entry in present(zoo, "distilbert", "resnet50").items():
         test, labels = dict(np.load(entry.folder / "test.npz")), np.load(entry.folder / "labels.npy")
 
         def correct(file: object, test: dict = test, labels: np.ndarray = labels) -> np.ndarray:
@@ -58,7 +54,7 @@ def most_effort(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 def second_budget(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
-    for name, entry in _present(zoo, "resnet18", "mobilenetv2", "minilm").items():
+    for name, entry in present(zoo, "resnet18", "mobilenetv2", "minilm").items():
         with tempfile.TemporaryDirectory() as cache:
             first, second = (
                 usage(entry.command(f"budget-{size}", "--max-size", f"{size}%", "--cache", cache, samples=256)).seconds
@@ -71,7 +67,7 @@ def second_budget(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def audit(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """Three fresh samples of the test inputs, and the same with twice the contrast, or with noise."""
     rows = []
-    for name, entry in _present(zoo, "resnet18", "mobilenetv2").items():
+    for name, entry in present(zoo, "resnet18", "mobilenetv2").items():
         (images,) = np.load(entry.folder / "test.npz").values()
         noise = np.random.default_rng(0).standard_normal(images.shape, np.float32)
         with tempfile.TemporaryDirectory() as registry:

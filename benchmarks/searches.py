@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
-from zoo import Entry, run_tables, session
+from zoo import Entry, present, run_tables, session
 
 import onnxmpq
 from onnxmpq.goals import Budget, Goals
@@ -44,7 +44,7 @@ def on_the_table(entry: Entry) -> tuple[Methods, dict[str, float], float]:
 
 def methods(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
-    for entry in (zoo[name] for name in COMPARED if name in zoo):
+    for entry in present(zoo, *COMPARED).values():
         with studied(entry) as (subject, prepared, request, scratch):
             for search in "ilp", "evoq", "haq", "quide", "uniform":
                 found = quantize_for(

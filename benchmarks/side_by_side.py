@@ -5,17 +5,19 @@ It needs nncf, and aimet-onnx with onnxsim in the Python that $AIMET_PYTHON name
 
 import os
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 from matplotlib.figure import Figure
-from zoo import Entry, run_tables, timed, usage
+from zoo import SMALL_CNNS, Entry, present, report, run_tables, timed, usage
 
 import onnxmpq
 from onnxmpq.parallel import pmap
 
-SMALL_CNNS = "resnet18", "mobilenetv2"
 SENSITIVITY_SAMPLES = 16  # as in peers.py
 
 
@@ -30,10 +32,13 @@ def peers(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for name, entry in zoo.items():
         found = files(entry)
-        for (tool, file), speed_up in zip(found.items(), entry.speed_ups(*found.values()), strict=True):
+        running = [file for file in found.values() if entry.runs(file)]
+        speed_ups = dict(zip(running, entry.speed_ups(*running), strict=True))
+        for tool, file in found.items():
             seconds, peak_mb = usage(file)
-            quality = {"size": entry.share(file), "error": entry.error(file), "speed-up": speed_up}
-            rows.append({"model": name, "tool": tool, **quality, "tool s": round(seconds), "peak MB": round(peak_mb)})
+            row = {"model": name, "tool": tool, "size": entry.share(file)}
+            row |= {"error": entry.error(file), "speed-up": speed_ups[file]} if file in running else {}
+            rows.append(row | {"tool s": round(seconds, 1), "peak MB": round(peak_mb)})
     _draw(zoo)
     return rows
 
@@ -62,10 +67,11 @@ def serving(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for name, entry in zoo.items():
         both = entry.command("no-options"), entry.peer("ort-dynamic" if entry.is_text else "ort-static")
-        row: dict[str, object] = {"model": name}
+        found = report(both[0])
+        row = {"model": name, "predicted": found["float"]["latency_ms"] / found["predicted"]["latency_ms"]}
         for batch, threads in (1, 2), (32, 1), (32, 2):
-            found = entry.speed_ups(*both, batch=batch, threads=threads)
-            row[f"batch {batch}, {threads} thread(s)"] = "{:.2f} / {:.2f}".format(*found)
+            speed_ups = entry.speed_ups(*both, batch=batch, threads=threads)
+            row[f"batch {batch}, {threads} thread(s)"] = "{:.2f} / {:.2f}".format(*speed_ups)
         rows.append(row)
     return rows
 
@@ -73,7 +79,7 @@ def serving(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def sensitivity(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """Milliseconds for each layer and format, on the same number of samples."""
     rows = []
-    for name in (name for name in SMALL_CNNS if name in zoo):
+    for name in present(zoo, *SMALL_CNNS):
         found = onnxmpq.diagnose(zoo[name].model, zoo[name].data, samples=SENSITIVITY_SAMPLES)
         ours = found["seconds"] / sum(len(layer["sensitivity"]) for layer in found["layers"])
         theirs = float(zoo[name].peer("aimet-sensitivity").read_text())
@@ -84,7 +90,7 @@ def sensitivity(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def cores(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """The gain from a second core, beside that of matrix products."""
     everyone, matrix = os.sched_getaffinity(0), np.ones((1024, 1024), np.float32)
-    entries, seconds = {name: zoo[name] for name in SMALL_CNNS if name in zoo}, {}
+    entries, seconds = present(zoo, "resnet18", "resnet50", "minilm"), {}
     for count in 1, 2:
         os.sched_setaffinity(0, sorted(everyone)[:count])
         start = time.perf_counter()
@@ -100,18 +106,41 @@ def cores(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 
 def commands(zoo: dict[str, Entry]) -> list[dict[str, object]]:
-    """Seconds of each other command."""
+    """Seconds of each command in a process of its own, and of its function in this one, which has its imports."""
     rows = []
     for name, entry in zoo.items():
-        data, row = ["--data", entry.data, "--samples", 128], {"model": name}
-        lines = {
-            "inspect": [entry.model],
-            "diagnose": [entry.model, *data, "--out", entry.work / "diagnose"],
-            "compare": [entry.model, entry.command("no-options"), *data],
-            "sweep": [entry.model, *data, "--no-cache", "--out", entry.work / "sweep"],
-        }
-        for command, words in lines.items():
-            row[command] = timed([sys.executable, "-m", "onnxmpq", command, *words], entry.work / command).seconds
+        with tempfile.TemporaryDirectory() as folder:
+            model, data, scratch = entry.model, entry.data, Path(folder)
+            given, registry, fast = ["--data", data, "--samples", 128], scratch / "registry", ["--effort", "fast"]
+            ours, shape = scratch / "quantize" / "model.onnx", {key: x.shape for key, x in entry.example().items()}
+            shapes = [f"--shape={key}={'x'.join(map(str, sides))}" for key, sides in shape.items()]
+            pairs = {
+                "quantize": (
+                    [model, *given, "--no-cache", "--registry", registry, "--name", "model", "--out", ours.parent],
+                    partial(onnxmpq.quantize, model, data, samples=128, cache=False),
+                ),
+                "inspect": ([model, *shapes], partial(onnxmpq.inspect, model, shape=shape)),
+                "diagnose": ([model, *given, "--out", scratch], partial(onnxmpq.diagnose, model, data, samples=128)),
+                "compare": ([model, ours, *given], partial(onnxmpq.compare, model, ours, data, samples=128)),
+                "sweep": (
+                    [model, *given, *fast, "--no-cache", "--out", scratch],
+                    partial(onnxmpq.sweep, model, data, samples=128, effort="fast", cache=False),
+                ),
+                "targets profile": (
+                    [model, *shapes, "--out", scratch / "a.toml"],
+                    partial(onnxmpq.profile, [model], scratch / "b.toml", shape=shape),
+                ),
+                "registry get": (
+                    ["model", "--registry", registry, "--out", scratch / "a"],
+                    partial(onnxmpq.get_release, registry, "model", scratch / "b"),
+                ),
+                "audit": (["--registry", registry, *given], partial(onnxmpq.audit, registry, data, samples=128)),
+            }
+            row: dict[str, object] = {"model": name}
+            for command, (words, function) in pairs.items():
+                line = [sys.executable, "-m", "onnxmpq", *command.split(), *words]
+                seconds = timed(line, scratch / "usage" / command).seconds
+                row[command] = f"{seconds:.1f} / {timeit(function, number=1):.1f}"
         rows.append(row)
     return rows
 

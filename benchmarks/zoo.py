@@ -29,8 +29,10 @@ from onnxmpq.data.dataset import Dataset
 from onnxmpq.pipeline.preparation import Preparation, prepare_search
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.subject import Subject, open_model, prepare
+from onnxmpq.runtime.session import RuntimeRefusal, Session
 
 BATCH = 8
+SMALL_CNNS = "resnet18", "mobilenetv2"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,14 @@ class Entry:
     def is_text(self) -> bool:
         return any(values.dtype.kind == "i" for values in self.example().values())
 
+    def runs(self, file: Path) -> bool:
+        """Some peers write files that onnxruntime refuses."""
+        try:
+            Session(file).run(self.example())
+        except RuntimeRefusal:
+            return False
+        return True
+
     def share(self, file: Path) -> str:
         return f"{file.stat().st_size / self.model.stat().st_size:.1%}"
 
@@ -118,6 +128,10 @@ class Entry:
         feed = {name: values[:batch].copy() for name, values in np.load(self.folder / "test.npz").items()}
         calls = [partial(session(file, threads).run, None, feed) for file in (self.model, *files)]
         return ratios(calls) if batch == 1 else ratios(calls, rounds=3, runs=1)
+
+
+def present(zoo: dict[str, Entry], *names: str) -> dict[str, Entry]:
+    return {name: zoo[name] for name in names if name in zoo}
 
 
 class Usage(NamedTuple):
