@@ -18,8 +18,14 @@ class InputError(ValueError):
 
     @classmethod
     def missing_extra(cls, purpose: str, extra: str) -> Self:
+        """Installed from a wheel or a git URL, there is no clone; so the extra's own packages are named too."""
+        from importlib.metadata import requires  # slow to import
+
+        listed = (line.partition(";") for line in requires("onnxmpq") or ())
+        packages = " ".join(f'"{package.strip()}"' for package, _, marker in listed if extra in marker)
         return cls(
-            f'{purpose} needs the {extra} extra. Install it with `pip install ".[{extra}]"` in the onnxmpq folder.'
+            f"{purpose} needs the {extra} extra. Install it with `pip install {packages}`, "
+            f'or in a clone with `pip install ".[{extra}]"`.'
         )
 
 
