@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from onnxmpq.machine import cores, memory_bytes
-from onnxmpq.progress import track
+from onnxmpq.progress import as_one, track
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,14 +44,20 @@ def pmap(function: Callable[[T], R], items: Collection[T], label: str = "", ahea
     return iter(track(_results(function, items, ahead), label, len(items)))
 
 
-def spread(function: Callable[[T], R], jobs: Collection[T], label: str, labelled_inside: bool = False) -> Iterator[R]:
+def spread(function: Callable[[T], R], jobs: Collection[T], label: str) -> Iterator[R]:
     """`map` for large jobs that use `pmap` themselves: one after another here, or side by side on a cluster.
 
     The function, the jobs and the results must pickle, and a job must change nothing, for it may run twice.
-    A function that is `labelled_inside` shows its own progress when it runs here.
+    Here, a job shows its own progress.
     """
     mapper = machines.get()
-    return iter(track(mapper(function, jobs), "" if labelled_inside and mapper is map else label, len(jobs)))
+    return iter(track(mapper(function, jobs), "" if mapper is map else label, len(jobs)))
+
+
+def spread_shards(function: Callable[[T], R], jobs: Collection[T], label: str, items: int) -> list[R]:
+    """`spread` for jobs that give this label to their `pmap`, over so many `items` in all."""
+    with as_one(label if machines.get() is map else "", items):
+        return list(spread(function, jobs, label))
 
 
 def shards(items: Sequence[T]) -> list[Sequence[T]]:

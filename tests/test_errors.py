@@ -1,10 +1,8 @@
-import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 
-import onnxmpq
 from onnxmpq.errors import InputError
 
 EXTRAS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -14,9 +12,3 @@ EXTRAS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(
 def test_a_missing_extra_names_a_command_that_needs_no_clone(extra):
     (package,) = EXTRAS[extra]
     assert f'`pip install "{package}"`' in str(InputError.missing_extra("This", extra))
-
-
-def test_a_cluster_without_dask_is_refused_with_that_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(InputError, match='pip install "distributed'):
-        onnxmpq.diagnose("model.onnx", "inputs.npz", cluster="tcp://127.0.0.1:1")

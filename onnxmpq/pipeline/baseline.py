@@ -96,10 +96,10 @@ class Baseline:
 def _why_it_cannot_do(request: Request) -> str:
     """Empty if the baseline would be enough, provided that it is good and fast."""
     goals = request.goals
-    if not goals.has_quality_goal:
-        return "no goal was given, and ties go to less error"
     if goals.budgets or goals.minimize != "latency_ms":
         return "there is a budget to meet, or more than latency to minimise"
+    if not goals.has_quality_goal:
+        return "no goal was given, and ties go to less error"
     steered = request.effort == "max" or request.search != "ilp" or request.restrictions.bits or request.replay
     return "the options ask for more" if steered or len(request.targets) > 1 else ""
 

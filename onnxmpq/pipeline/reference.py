@@ -14,7 +14,7 @@ from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import op
 from onnxmpq.memory import shed, spilled
 from onnxmpq.metrics import Metric, Quality, Tally, UserMetric
-from onnxmpq.parallel import pmap, shards, spread
+from onnxmpq.parallel import pmap, shards, spread_shards
 from onnxmpq.runtime.session import Session
 
 KEPT_LOADED_BYTES = 100_000_000
@@ -76,7 +76,7 @@ class Reference:
 def judge(
     session: Session, metric: Metric, cases: Sequence[Case], label: str, own: UserMetric | None = None
 ) -> Quality:
-    parts = spread(partial(_compared, session, metric, bool(own)), shards(cases), label)
+    parts = spread_shards(partial(_compared, session, metric, bool(own), label), shards(cases), label, len(cases))
     tallies, results = zip(*(pair for part in parts for pair in part), strict=True)
     quality = metric.total(tallies)
     if not own:
@@ -85,11 +85,13 @@ def judge(
     return replace(quality, own=own.score(expected, results, [case.sample.index for case in cases]))
 
 
-def _compared(session: Session, metric: Metric, keep: bool, cases: Sequence[Case]) -> list[tuple[Tally, Feed]]:
+def _compared(
+    session: Session, metric: Metric, keep: bool, label: str, cases: Sequence[Case]
+) -> list[tuple[Tally, Feed]]:
     def compare(case: Case) -> tuple[Tally, Feed]:
         expected, result = case.expected.feed, session.run(case.sample.feed)
         tally = metric.compare(expected, result, case.sample.labels)
         shed(sum(y.nbytes for y in expected.values()))
         return tally, {name: spilled(y) for name, y in result.items() if keep}
 
-    return list(pmap(compare, cases))
+    return list(pmap(compare, cases, label))

@@ -167,7 +167,7 @@ def _notes(run: Run) -> Iterator[str]:
         if any(f.coded for f in formats.values()):
             yield "Coded weights (w~) take longer and more memory to load; --bits 2,3,4,5,6,7,8 gives fixed widths."
         if any(not (f.has_own_kernel or f.is_float or layer.kind == "embedding") for layer, f in formats.items()):
-            yield "Layers with 32-bit activations hold their weights as float in memory."
+            yield "Layers with 32-bit activations, other than embeddings, hold their weights as float in memory."
     if deployment.target.needs_unfused_reference:
         yield "Quality was measured with Q/DQ fusion off, since onnxruntime's x86 kernels saturate on these weights."
     if run.subject.reference.chancy:

@@ -51,7 +51,7 @@ def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) 
     found = {stage: stage.read("rounding") for stage in parts}
     missing = [stage for stage in parts if found[stage] is None]
     job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)
-    results = spread(job, [parts[stage] for stage in missing], ROUNDING, labelled_inside=True)
+    results = spread(job, [parts[stage] for stage in missing], ROUNDING)
     for stage, encodings in zip(missing, results, strict=True):
         found[stage] = stage.write("rounding", encodings)
     return {store: by_grid for encodings in found.values() for store, by_grid in encodings.items()}

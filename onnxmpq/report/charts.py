@@ -29,7 +29,7 @@ _STYLE: dict[Any, Any] = {
 _COSTS = {"bytes": ("size in MB", 1e6), "latency_ms": ("latency in ms", 1), "energy_mj": ("energy in mJ", 1)}
 WIDE, HALF = (10.0, 2.3), (4.8, 3.1)  # inches
 DWARFING = 30  # a layer this many times the usual one calls for a logarithmic axis
-DECADES = 5  # that the heat map tells apart
+DECADES = 6  # that the heat map tells apart
 
 
 def _chart(
@@ -203,7 +203,7 @@ def sweep(axes: Axes, found: Found, cost: str) -> None:
         )
         for x in rows * (name == "uniform"):
             axes.annotate(x["bits"], (x[cost] / unit, x["error"]), (5, 4), textcoords="offset points")
-    axes.set(xlabel=label, ylabel="error")
+    axes.set(xlabel=label, ylabel="error", xlim=(0, 1.08 * axes.get_xlim()[1]))  # or the clock's noise would fill it
     _logarithmic(axes, "y")
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from itertools import chain, islice
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
-from onnxmpq.parallel import pmap, shards, spread
+from onnxmpq.parallel import pmap, shards, spread_shards
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.runtime.session import Session
+
+CALIBRATING = "Calibrating"
 
 
 def calibrate(model: Model, axes: Mapping[str, int | None], *sets: Sequence[Sample]) -> list[dict[str, Statistics]]:
@@ -16,7 +19,9 @@ def calibrate(model: Model, axes: Mapping[str, int | None], *sets: Sequence[Samp
     if not axes:
         return [{} for _ in sets]
     observe = partial(_observe, Session(cut(model, axes)), axes)
-    return [reduce(merged, spread(observe, shards(samples), "Calibrating")) for samples in sets]
+    jobs = [shards(samples) for samples in sets]
+    parts = iter(spread_shards(observe, [*chain(*jobs)], CALIBRATING, sum(map(len, sets))))
+    return [reduce(merged, islice(parts, len(own))) for own in jobs]
 
 
 def merged(first: Mapping[str, Statistics], second: Mapping[str, Statistics]) -> dict[str, Statistics]:
@@ -27,4 +32,4 @@ def _observe(session: Session, axes: Mapping[str, int | None], samples: Sequence
     def one(sample: Sample) -> dict[str, Statistics]:
         return {name: Statistics.of(values, axes[name]) for name, values in session.run(sample.feed).items()}
 
-    return reduce(merged, pmap(one, samples))
+    return reduce(merged, pmap(one, samples, CALIBRATING))

@@ -20,12 +20,13 @@ from onnxmpq.formats import Array, Grid, Site
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.memory import shed
 from onnxmpq.metrics import Metric
-from onnxmpq.parallel import pmap, shards, spread
+from onnxmpq.parallel import pmap, shards, spread_shards
 from onnxmpq.quant.encoding import Encoding, Range, rounded_by_row, row_chunks
 from onnxmpq.sensitivity.prices import Prices
 from onnxmpq.sensitivity.ranges import RangeHistogram
 
 PIECE = 1 << 18
+PRICING = "Pricing formats"
 
 
 def price_by_gradient(
@@ -54,8 +55,8 @@ def price_by_gradient(
     if not (stores or ranges or dynamic):
         return Prices()
     jobs = [(turn, shard) for turn in range(repeats) for shard in shards(samples)]
-    parts = list(spread(partial(_sums, gradients, metric, stores, ranges, dynamic), jobs, "Pricing formats"))
     count, sites = repeats * len(samples), [site for site in seen if site[0] in ranges]
+    parts = spread_shards(partial(_sums, gradients, metric, stores, ranges, dynamic), jobs, PRICING, count)
 
     def cheapest(site: Site) -> tuple[Range, float]:
         sums = [row for part in parts for row in part.histograms[site[0]].sums]
@@ -104,7 +105,7 @@ def _sums(
             if name in dynamic:
                 sums.dynamic[name] += 0.5 * float(np.square(np.vecdot(g, rounded_by_row(x) - x)).sum())
 
-    for bundle in draws(gradients, metric, job[1], turn=job[0]):
+    for bundle in draws(gradients, metric, job[1], PRICING, turn=job[0]):
         tasks = [partial(add_store, name, bundle) for name in sorted(stores, key=lambda name: -stores[name].size)]
         tasks += [partial(add_activation, name, bundle) for name in {*ranges, *dynamic}]
         list(pmap(operator.call, tasks))
