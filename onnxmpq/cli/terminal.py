@@ -1,5 +1,6 @@
 """Progress on standard error, and exit codes."""
 
+import io
 import json
 import signal
 import sys
@@ -22,6 +23,8 @@ class Commands(click.Group):
     """Shows progress, and turns what is the user's to fix into one message."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no σ, nor most names in a model
         token = progress.display.set(_bar if sys.stderr.isatty() else None)
         earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # so that temporary files go too
         try:

@@ -139,3 +139,9 @@ def test_the_docs_examples_run(page):
             exec(block, {})
         for line in re.findall(r"^onnxmpq (.*)", block, re.MULTILINE) if language == "sh" else ():
             assert call(line.split("#")[0]).exit_code == 0, line
+
+
+def test_a_pipe_in_a_narrow_encoding_still_gets_the_result():
+    result = CliRunner(charset="cp1252").invoke(main, shlex.split("sweep model.onnx --data data.npz --effort fast"))
+    assert result.exit_code == 0
+    assert result.stdout.split("\n")[0].endswith("I?")
