@@ -15,15 +15,13 @@ from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, op, rewired, subgraphs
 from onnxmpq.graph.opset import at_least
 from onnxmpq.graph.save import with_short_names
-from onnxmpq.graph.steps import MOVERS, Step, integer_tensors
+from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.graph.surgery import pruned
 from onnxmpq.hardware.target import Target
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
+from onnxmpq.quant.fusions import Fusions
 from onnxmpq.quant.weights import Weights, opset_for, with_room_for
-
-# onnxruntime carries a Q/DQ pair across these, to whatever stands beyond them.
-_SEEN_THROUGH = {*MOVERS, "Relu", "Clip"}
 
 
 def emit(
@@ -75,12 +73,14 @@ class _Emitter:
         self.weights = Weights(self.graph, target.graph.weights == "native", compact)
         self.layers = [step.layer for step in steps if step.layer]
         self.ranges = ranges_in_use(steps, target, allocation, ranges)
-        self.quantized = {name for name, _ in self.ranges}
+        self.in_onnxruntime = target.graph.runtime == "onnxruntime"
 
         # Tensors identify nodes here, because opset conversion keeps their names.
         integer = {step: target.levels(allocation[step.name]) for step in steps if allocation[step.name].is_static}
         self.integer_ops = {step.node.output[0]: (step, levels) for step, levels in integer.items() if not step.layer}
         self.written = {step.output: levels for step, levels in integer.items() if step.output}
+        paired = {name for name, _ in self.ranges}
+        self.fusions = Fusions(model, paired, self.written, {step.node.output[0] for step in integer})
         self.rounded: dict[Site, str] = {}  # as its DequantizeLinear gives it
         self.scaled_rows: dict[str, tuple[str, str]] = {}
 
@@ -99,7 +99,7 @@ class _Emitter:
             graph.scope = layer_of[tensor].name if tensor in layer_of else node.name
             outputs = [graph.fresh("exact") if name in self.written else name for name in node.output]
             if tensor in layer_of:
-                self._layer(layer_of[tensor], outputs[0])
+                self._fenced_layer(layer_of[tensor], outputs[0])
             elif tensor in self.integer_ops:
                 step, levels = self.integer_ops[tensor]
                 inputs = [self._rounded((x, levels)) if x in step.inputs else x for x in node.input]
@@ -127,6 +127,17 @@ class _Emitter:
             self.rounded[site] = self._pair(site[0], self.ranges[site], site[1])
         return self.rounded[site]
 
+    def _copy(self, x: str, output: str = "") -> str:
+        """One that no optimiser sees through."""
+        return self.graph.op("Max", x, x, output=output)
+
+    def _fenced_layer(self, layer: Layer, output: str) -> None:
+        if self.in_onnxruntime and self.fusions.spoilt_by_readers(layer, self.allocation[layer.name]):
+            self._layer(layer, product := self.graph.fresh("product"))
+            self._copy(product, output)
+        else:
+            self._layer(layer, output)
+
     def _layer(self, layer: Layer, output: str) -> None:
         format_ = self.allocation[layer.name]
         encoding = None if format_.is_float else self.encodings[layer.store]
@@ -140,7 +151,8 @@ class _Emitter:
         elif encoding and format_.dynamic:
             self._dynamic(layer, format_, encoding, bias, output)
         elif encoding and format_.block:
-            self._product(layer, layer.input, self.weights.dequantized(layer, encoding), bias, output)
+            x = self._copy(layer.input) if self.in_onnxruntime and self.fusions.spoilt_by_input(layer) else layer.input
+            self._product(layer, x, self.weights.dequantized(layer, encoding), bias, output)
         elif encoding and format_ == FLOAT16:
             x, weight = self.graph.cast(layer.input, np.float16), self.weights.codes(layer, encoding)
             stored = "" if bias is None else self.graph.constant(bias.astype(np.float16), "bias")
@@ -201,17 +213,17 @@ class _Emitter:
         """A MatMul that must stay one. With an Add for the bias, onnxruntime would make a float Gemm of the two."""
         product = self.graph.op("MatMul", x, weight, name=layer.name, output=output if bias is None else "")
         if bias is not None:
-            adder = "Sum" if self.target.graph.runtime == "onnxruntime" else "Add"
+            adder = "Sum" if self.in_onnxruntime else "Add"
             self.graph.op(adder, product, self.weights.float_bias(bias), output=output)
 
     def _float(self, layer: Layer, encoding: Encoding | None, bias: Array | None, output: str) -> None:
         graph, x = self.graph, layer.input
         weight = self.weights.as_float(layer, encoding) if encoding else self.weights.original(layer)
-        if layer.kind == "dense" and self.target.graph.runtime == "onnxruntime" and (gain := self._input_gain(layer)):
+        if layer.kind == "dense" and self.in_onnxruntime and (gain := self._input_gain(layer)):
             x, weight = gain[0], graph.op("Mul", weight, graph.op("Reshape", gain[1], ints(-1, 1)))
-        looks_integer = self._precedes_pair(layer.output) or (encoding and self.target.graph.weights == "native")
-        if looks_integer and self._follows_pair(x):
-            x = graph.op("Max", x, x)  # a copy; without it the runtime would run this layer on integers after all
+        looks_integer = self.fusions.precedes_pair(layer.output) or (encoding and self.target.graph.weights == "native")
+        if looks_integer and self.fusions.follows_pair(x):
+            x = self._copy(x)  # or the runtime would run this layer on integers after all
         stored = self.weights.float_bias(bias) if encoding and bias is not None else layer.bias
         self._plain(layer, x, weight, stored, output)
 
@@ -221,13 +233,3 @@ class _Emitter:
         if node and op(node) == "Mul" and np.shape(self.model.weights.get(node.input[1], 0)) == layer.array.shape[:1]:
             return node.input[0], node.input[1]
         return None
-
-    def _follows_pair(self, tensor: str) -> bool:
-        node = self.model.producer.get(tensor)
-        return tensor in self.written or bool(node and op(node) in _SEEN_THROUGH and self._follows_pair(node.input[0]))
-
-    def _precedes_pair(self, tensor: str) -> bool:
-        node = self.model.sole_reader(tensor)
-        return tensor in self.quantized or bool(
-            node and op(node) in _SEEN_THROUGH and self._precedes_pair(node.output[0])
-        )
