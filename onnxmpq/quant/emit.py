@@ -100,6 +100,9 @@ class _Emitter:
             outputs = [graph.fresh("exact") if name in self.written else name for name in node.output]
             if tensor in layer_of:
                 self._fenced_layer(layer_of[tensor], outputs[0])
+            elif self.in_onnxruntime and self.fusions.slows(node):
+                graph.nodes.append(rewired(node, outputs=[pooled := graph.fresh("pooled"), *outputs[1:]]))
+                self._copy(pooled, outputs[0])
             elif tensor in self.integer_ops:
                 step, levels = self.integer_ops[tensor]
                 inputs = [self._rounded((x, levels)) if x in step.inputs else x for x in node.input]

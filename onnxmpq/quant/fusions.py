@@ -30,6 +30,13 @@ class Fusions:
         node = self.model.sole_reader(tensor)
         return tensor in self.paired or bool(node and op(node) in _SEEN_THROUGH and self.precedes_pair(node.output[0]))
 
+    def slows(self, node: NodeProto) -> bool:
+        """Whether it would get the channels-first integer kernel, which is ten times slower than the float one.
+
+        Rounding keeps the order of values, so it makes no difference to pool first.
+        """
+        return op(node) == "MaxPool" and self.precedes_pair(node.output[0]) and not self.follows_pair(node.input[0])
+
     def spoilt_by_input(self, layer: Layer) -> bool:
         """Whether blocked weights would miss their kernel, and be converted at every call, for what comes before."""
         node = self.model.producer.get(layer.input)

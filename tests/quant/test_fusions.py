@@ -1,8 +1,9 @@
-"""A dense layer must reach its own kernel whatever stands around it, or its weights are converted at every call."""
+"""A layer must reach the kernel of its format, whatever stands around it."""
 
 import numpy as np
+import onnx
 import pytest
-from graphs import build, in_formats, inputs_for, kernels, run, sqnr_db
+from graphs import build, cnn, in_formats, inputs_for, kernels, run, session_of, sqnr_db
 
 LAYERS = {"Gemm": "Gemm ({x}, {w}, bias)", "MatMul": "MatMul ({x}, {w})"}
 BETWEEN = ["Relu ({})", "Clip ({}, low, high)", "Identity ({})", "Mul ({}, high)", "Transpose <perm = [0, 1]> ({})"]
@@ -28,3 +29,12 @@ def test_each_dense_layer_runs_on_the_kernel_of_its_format(tmp_path, layer, betw
     ran, feed = kernels(model), inputs_for(source, 16, seed=7)
     assert sum(ran[name] for name in OWN_KERNELS) == 3 - formats.count("w8a32")
     assert sqnr_db(run(source, feed), run(model, feed)) > 25
+
+
+@pytest.mark.parametrize("integer_ops", [[], ["make_p"]])
+def test_a_pool_after_a_float_convolution_stays_on_the_float_kernel(tmp_path, integer_ops):
+    model = in_formats(cnn(), tmp_path, {"*": "w8a8", "make_a": "float"}, integer_ops=[*integer_ops, "make_s"]).model
+    session_of(model, save_to=str(optimised := tmp_path / "optimised.onnx"))
+    order, feed = [node.op_type for node in onnx.load(optimised).graph.node], inputs_for(cnn(), 16, seed=7)
+    assert order.index("MaxPool") < order.index("QuantizeLinear")
+    assert sqnr_db(run(cnn(), feed), run(model, feed)) > 25
