@@ -83,11 +83,16 @@ def _by_owner(kernels: Sequence[Kernel], model: Model, steps: Sequence[Step]) ->
     for step in steps:
         for tensor in filter(model.producer.__contains__, step.tensors):
             owners[tensor] = owners[model.producer[tensor].name] = step.name
+    layers = {step.name for step in steps if step.layer}
     times = dict.fromkeys(["", *owners.values(), *(step.name for step in steps)], 0.0)
     for kernel in kernels:
         name = kernel.name.removeprefix("fused ")
         stems = [name[: end.start()] for end in re.finditer("[_/]|$", name)]
-        times[next((owners[stem] for stem in reversed(stems) if stem and stem in owners), "")] += kernel.ms
+        stem = next((stem for stem in reversed(stems) if stem and stem in owners), "")
+        node = model.producer.get(stem)
+        if "Conv" in kernel.op and node and owners[stem] not in layers:  # named after the activation that it took in
+            stem = next((x for x in node.input if owners.get(x) in layers), stem)
+        times[owners.get(stem, "")] += kernel.ms
     return times
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxmpq.deadline import Deadline
-from onnxmpq.goals import Check, Goals, worst
+from onnxmpq.goals import SLOWER, Check, Goals, worst
 from onnxmpq.metrics import Metric, Quality
 from onnxmpq.pipeline.budgeting import ROUNDS, Budgeting, Candidate
 from onnxmpq.search.exact import TIE
@@ -44,6 +44,11 @@ class Strategy:
         self._ceiling = math.inf  # on the price: one this high has failed validation
 
     def run(self) -> Verdict:
+        """A file that the costs call fast is timed last. If it proves slow, a second search knows better."""
+        verdict = self._searched()
+        return self._searched() if any(x.name == SLOWER and x.excess > 1 for x in verdict.checks) else verdict
+
+    def _searched(self) -> Verdict:
         if extreme := self.search.out_of_reach():
             return Verdict(extreme, self.search.checks(extreme))
         if self.goals.minimize != "error" and (found := self._verified()):

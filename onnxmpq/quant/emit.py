@@ -7,6 +7,7 @@ pair for each width, and the runtime fuses each step with the pairs around it.
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxmpq.formats import FLOAT16, Array, Format, Levels, Site
 from onnxmpq.graph.builder import Builder, ints
@@ -82,6 +83,7 @@ class _Emitter:
         paired = {name for name, _ in self.ranges}
         self.fusions = Fusions(model, paired, self.written, {step.node.output[0] for step in integer})
         self.rounded: dict[Site, str] = {}  # as its DequantizeLinear gives it
+        self.integers: dict[str, str] = {}  # each written tensor, as its QuantizeLinear gives it
         self.scaled_rows: dict[str, tuple[str, str]] = {}
 
     def run(self) -> Model:
@@ -100,20 +102,28 @@ class _Emitter:
             outputs = [graph.fresh("exact") if name in self.written else name for name in node.output]
             if tensor in layer_of:
                 self._fenced_layer(layer_of[tensor], outputs[0])
-            elif self.in_onnxruntime and self.fusions.slows(node):
-                graph.nodes.append(rewired(node, outputs=[pooled := graph.fresh("pooled"), *outputs[1:]]))
-                self._copy(pooled, outputs[0])
-            elif tensor in self.integer_ops:
-                step, levels = self.integer_ops[tensor]
-                inputs = [self._rounded((x, levels)) if x in step.inputs else x for x in node.input]
-                graph.nodes.append(rewired(node, inputs, outputs))
             else:
-                graph.nodes.append(node if subgraphs(node) else rewired(node, outputs=outputs))
+                self._operator(node, outputs)
             if tensor in self.written:
                 site = tensor, self.written[tensor]
                 self.rounded[site] = self._pair(outputs[0], self.ranges[site], site[1], tensor)
+                self.integers[tensor] = graph.nodes[-1].input[0]
         result = graph.finish()
         return Model(result.shell, result.nodes, {k: v for k, v in result.weights.items() if k not in replaced})
+
+    def _operator(self, node: NodeProto, outputs: list[str]) -> None:
+        graph, inputs = self.graph, list(node.input)
+        if self.in_onnxruntime and self.fusions.slows(node):
+            x = self._copy(inputs[0]) if self.fusions.follows_pair(inputs[0]) else inputs[0]
+            graph.nodes.append(rewired(node, [x], [pooled := graph.fresh("pooled"), *outputs[1:]]))
+            self._copy(pooled, outputs[0])
+            return
+        if node.output[0] in self.integer_ops:
+            step, levels = self.integer_ops[node.output[0]]
+            inputs = [self._rounded((x, levels)) if x in step.inputs else x for x in inputs]
+        elif self.in_onnxruntime and op(node) == "Shape":  # or all the values would be converted, just to be counted
+            inputs = [self.integers.get(x, x) for x in inputs]
+        graph.nodes.append(node if subgraphs(node) else rewired(node, inputs, outputs))
 
     def _pair(self, x: str, range_: Range, levels: Levels, output: str = "") -> str:
         graph, (scale, zero) = self.graph, range_.grid(levels)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from onnx import NodeProto
@@ -33,9 +34,23 @@ class Fusions:
     def slows(self, node: NodeProto) -> bool:
         """Whether it would get the channels-first integer kernel, which is ten times slower than the float one.
 
-        Rounding keeps the order of values, so it makes no difference to pool first.
+        Rounding keeps the order of values, so a pool gives the same on either side of a pair.
         """
-        return op(node) == "MaxPool" and self.precedes_pair(node.output[0]) and not self.follows_pair(node.input[0])
+        if op(node) != "MaxPool":
+            return False
+        x = node.input[0]
+        return (self.follows_pair(x) or self.precedes_pair(node.output[0])) and x not in self._channels_last
+
+    @cached_property
+    def _channels_last(self) -> set[str]:
+        """What integer convolutions write, and what is computed on integers from that alone."""
+        found: set[str] = set()
+        for node in self.model.nodes:
+            inputs = node.input[:1] if op(node) in _SEEN_THROUGH else node.input
+            keeps = op(node) in _SEEN_THROUGH or node.output[0] in self.integer
+            if keeps and (op(node) == "Conv" or found.issuperset(inputs)):
+                found.add(node.output[0])
+        return found
 
     def spoilt_by_input(self, layer: Layer) -> bool:
         """Whether blocked weights would miss their kernel, and be converted at every call, for what comes before."""

@@ -65,6 +65,13 @@ def test_measured_time_reaches_every_layer_in_every_format(target):
     assert sum(layer["costs"]["float"]["latency_ms"] for layer in found["layers"]) <= found["float"]["latency_ms"]
 
 
+@pytest.mark.parametrize("activation", ["LeakyRelu", "Sigmoid", "HardSigmoid"])
+def test_a_convolution_keeps_its_time_when_it_is_fused_with_its_activation(activation):
+    text = f"g (float[1, 64, 32, 32] x) => (float[1, 64, 30, 30] y) {{ a = Conv (x, w)  y = {activation} (a) }}"
+    found = onnxmpq.inspect(build(text, w=(64, 64, 3, 3)))
+    assert found["layers"][0]["costs"]["float"]["latency_ms"] > 0.5 * found["float"]["latency_ms"]
+
+
 def test_a_provider_that_is_not_installed_is_named():
     with pytest.raises(InputError, match="no NoSuchExecutionProvider"):
         onnxmpq.inspect(mlp(), provider="NoSuchExecutionProvider")

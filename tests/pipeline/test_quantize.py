@@ -1,6 +1,7 @@
 """The promises of a run, checked on the file with inputs that the run never saw."""
 
 import json
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -109,11 +110,14 @@ def test_a_file_that_misses_on_validation_is_searched_again():
     assert sqnr_db(run(mlp(), larger), run(result.model, larger)) >= 23
 
 
-def test_integer_kernels_that_turn_out_slower_are_given_up(monkeypatch):
+@pytest.mark.parametrize("sure_margin_ms", [1e9, -1e9], ids=["timed at once", "timed last"])
+def test_integer_kernels_that_turn_out_slower_are_given_up(monkeypatch, sure_margin_ms):
     def clock(trial):
         return Timing(1.0, 1.5 if any(f.has_own_kernel for f in trial.allocation.values()) else 1.0, 0.0)
 
-    monkeypatch.setattr(Trial, "timing", property(clock))
+    (timing := cached_property(clock)).__set_name__(Trial, "timing")
+    monkeypatch.setattr(Trial, "timing", timing)
+    monkeypatch.setattr("onnxmpq.pipeline.budgeting.SURE_MARGIN_MS", sure_margin_ms)
     result = quantize(mlp(), shape={"x": (256, 128)})
     assert (result.met, {layer.format for layer in result.report.layers}) == (True, {"w8a32"})
 

@@ -38,3 +38,33 @@ def test_a_pool_after_a_float_convolution_stays_on_the_float_kernel(tmp_path, in
     order, feed = [node.op_type for node in onnx.load(optimised).graph.node], inputs_for(cnn(), 16, seed=7)
     assert order.index("MaxPool") < order.index("QuantizeLinear")
     assert sqnr_db(run(cnn(), feed), run(model, feed)) > 25
+
+
+def test_a_pool_between_pairs_that_no_integer_convolution_feeds_stays_on_the_float_kernel(tmp_path):
+    text = """g (float[n, 16, 8, 8] x) => (float[n, 16, 4, 4] y) {
+        a = Conv (x, wa)
+        b = Conv (x, wb)
+        c = Concat <axis = 1> (a, b)
+        p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
+        y = Conv (p, wy)
+    }"""
+    source = build(text, wa=(16, 16, 1, 1), wb=(16, 16, 1, 1), wy=(16, 32, 1, 1))
+    model = in_formats(source, tmp_path, {"*": "float", "make_y": "w8a8"}, integer_ops=["make_c", "make_p"]).model
+    session_of(model, save_to=str(optimised := tmp_path / "optimised.onnx"))
+    (pool,) = (node for node in onnx.load(optimised).graph.node if "MaxPool" in node.op_type)
+    makers = {node.output[0]: node.op_type for node in onnx.load(optimised).graph.node}
+    assert makers[pool.input[0]] in ("Max", "ReorderInput")
+    feed = inputs_for(source, 16, seed=7)
+    assert sqnr_db(run(source, feed), run(model, feed)) > 25
+
+
+def test_a_shape_is_read_without_converting_the_values(tmp_path):
+    text = """g (float[n, 16, 8, 8] x) => (float[n, 16, 8, 8] y, int64[4] size) {
+        a = Conv (x, wa)
+        size = Shape (a)
+        y = Conv (a, wy)
+    }"""
+    source = build(text, wa=(16, 16, 1, 1), wy=(16, 16, 1, 1))
+    model = in_formats(source, tmp_path, "w8a8").model
+    assert (kernels(model)["QLinearConv"], kernels(model)["DequantizeLinear"]) == (2, 1)
+    assert session_of(model).run(["size"], inputs_for(source, 3))[0].tolist() == [3, 16, 8, 8]
