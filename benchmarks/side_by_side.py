@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from timeit import timeit
 
+import matplotlib
 import numpy as np
+from accuracy import least_error
 from matplotlib.figure import Figure
 from zoo import SMALL_CNNS, Entry, present, report, run_tables, timed, usage
 
@@ -19,6 +21,15 @@ import onnxmpq
 from onnxmpq.parallel import pmap
 
 SENSITIVITY_SAMPLES = 16  # as in peers.py
+STYLES = {
+    "onnxmpq": "C0o",
+    "ort-static": "C1s",
+    "ort-dynamic": "C1D",
+    "ort-int4": "C1v",
+    "nncf-int8": "C2P",
+    "nncf-int4": "C2X",
+    "aimet-w4": "C3^",
+}
 
 
 def files(entry: Entry) -> dict[str, Path]:
@@ -39,27 +50,25 @@ def peers(zoo: dict[str, Entry]) -> list[dict[str, object]]:
             row = {"model": name, "tool": tool, "size": entry.share(file)}
             row |= {"error": entry.error(file), "speed-up": speed_ups[file]} if file in running else {}
             rows.append(row | {"tool s": round(seconds, 1), "peak MB": round(peak_mb)})
-    _draw(zoo)
     return rows
 
 
-def _draw(zoo: dict[str, Entry]) -> None:
-    """Our points are all the files that these benchmarks have scored."""
-    figure = Figure((14, 3.2 * -(-len(zoo) // 4)), layout="constrained")
+def error_by_size(zoo: dict[str, Entry]) -> list[dict[str, object]]:
+    """Our least error at each size, drawn beside every other file that has been scored."""
+    rows, shape = least_error(zoo), (-(-len(zoo) // 4), 4)
+    figure = Figure((14, 3.3 * shape[0]), layout="constrained")
     for index, (name, entry) in enumerate(zoo.items()):
-        axes = figure.add_subplot(
-            -(-len(zoo) // 4), 4, index + 1, title=name, yscale="log", xlabel="MB", ylabel="error"
-        )
+        axes = figure.add_subplot(*shape, index + 1, title=name, yscale="log", xlabel="MB", ylabel="error")
         for kept in sorted(entry.work.glob("*/model.error.txt")):
+            tool = "onnxmpq" if kept.with_name("report.json").exists() else kept.parent.name
             point = kept.with_name("model.onnx").stat().st_size / 1e6, float(kept.read_text())
-            is_ours = kept.with_name("report.json").exists()
-            axes.plot(*point, "o" if is_ours else "x", color="#1769c4" if is_ours else "#57626e")
-            axes.annotate(
-                "" if is_ours else kept.parent.name, point, (-4, 3), textcoords="offset points", ha="right", size=8
-            )
-        axes.set_xlim(left=0)
-    figure.suptitle("Error against size. Dots are onnxmpq's files; lower and further left is better.")
-    figure.savefig(entry.work.parent / "error-by-size.svg", metadata={"Date": None})
+            axes.plot(*point, STYLES[tool], label=tool)
+        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=[lines[tool] for tool in STYLES if tool in lines], loc="outside upper center", ncols=7)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(entry.work.parent / "error-by-size.svg", metadata={"Date": None})
+    return rows
 
 
 def serving(zoo: dict[str, Entry]) -> list[dict[str, object]]:
@@ -146,4 +155,6 @@ def commands(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 
 
 if __name__ == "__main__":
-    run_tables(__doc__, {table.__name__: table for table in (peers, serving, sensitivity, cores, commands)})
+    run_tables(
+        __doc__, {table.__name__: table for table in (peers, error_by_size, serving, sensitivity, cores, commands)}
+    )
