@@ -54,10 +54,10 @@ def spread(function: Callable[[T], R], jobs: Collection[T], label: str) -> Itera
     return iter(track(mapper(function, jobs), "" if mapper is map else label, len(jobs)))
 
 
-def spread_shards(function: Callable[[T], R], jobs: Collection[T], label: str, items: int) -> list[R]:
+def spread_shards(function: Callable[[T], R], jobs: Collection[T], label: str, items: int) -> Iterator[R]:
     """`spread` for jobs that give this label to their `pmap`, over so many `items` in all."""
     with as_one(label if machines.get() is map else "", items):
-        return list(spread(function, jobs, label))
+        yield from spread(function, jobs, label)
 
 
 def shards(items: Sequence[T]) -> list[Sequence[T]]:

@@ -17,7 +17,7 @@ def test_the_shards_of_a_stage_share_one_bar_that_moves_with_each_item():
 
     token = progress.display.set(display)
     try:
-        parts = spread_shards(job, shards(items), "Counting", len(items))
+        parts = list(spread_shards(job, shards(items), "Counting", len(items)))
     finally:
         progress.display.reset(token)
     assert [pair for part in parts for pair in part] == [(item, item) for item in items]

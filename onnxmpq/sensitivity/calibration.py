@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from itertools import chain, islice
 
 from onnxmpq.data.samples import Sample
 from onnxmpq.graph.model import Model
@@ -19,9 +18,11 @@ def calibrate(model: Model, axes: Mapping[str, int | None], *sets: Sequence[Samp
     if not axes:
         return [{} for _ in sets]
     observe = partial(_observe, Session(cut(model, axes)), axes)
-    jobs = [shards(samples) for samples in sets]
-    parts = iter(spread_shards(observe, [*chain(*jobs)], CALIBRATING, sum(map(len, sets))))
-    return [reduce(merged, islice(parts, len(own))) for own in jobs]
+    owners, jobs = zip(*((owner, shard) for owner, own in enumerate(sets) for shard in shards(own)), strict=True)
+    found: list[dict[str, Statistics]] = [{} for _ in sets]
+    for owner, part in zip(owners, spread_shards(observe, jobs, CALIBRATING, sum(map(len, sets))), strict=True):
+        found[owner] = merged(found[owner], part) if found[owner] else part
+    return found
 
 
 def merged(first: Mapping[str, Statistics], second: Mapping[str, Statistics]) -> dict[str, Statistics]:

@@ -56,7 +56,7 @@ def price_by_gradient(
         return Prices()
     jobs = [(turn, shard) for turn in range(repeats) for shard in shards(samples)]
     count, sites = repeats * len(samples), [site for site in seen if site[0] in ranges]
-    parts = spread_shards(partial(_sums, gradients, metric, stores, ranges, dynamic), jobs, PRICING, count)
+    parts = list(spread_shards(partial(_sums, gradients, metric, stores, ranges, dynamic), jobs, PRICING, count))
 
     def cheapest(site: Site) -> tuple[Range, float]:
         sums = [row for part in parts for row in part.histograms[site[0]].sums]
