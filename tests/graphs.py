@@ -134,11 +134,15 @@ def run(model, feed, optimise=True):
     return session_of(model, optimise).run(None, feed)[0]
 
 
-def kernels(model):
-    """The operators that are left once onnxruntime has optimised the graph."""
+def optimised_nodes(model):
+    """What is left once onnxruntime has optimised the graph."""
     with tempfile.TemporaryDirectory() as folder:
         session_of(model, save_to=(path := f"{folder}/optimised.onnx"))
-        return Counter(node.op_type for node in onnx.load(path).graph.node)
+        return list(onnx.load(path).graph.node)
+
+
+def kernels(model):
+    return Counter(node.op_type for node in optimised_nodes(model))
 
 
 def sqnr_db(want, got):

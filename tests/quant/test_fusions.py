@@ -1,9 +1,8 @@
 """A layer must reach the kernel of its format, whatever stands around it."""
 
 import numpy as np
-import onnx
 import pytest
-from graphs import build, cnn, in_formats, inputs_for, kernels, run, session_of, sqnr_db
+from graphs import build, cnn, in_formats, inputs_for, kernels, optimised_nodes, run, session_of, sqnr_db
 
 LAYERS = {"Gemm": "Gemm ({x}, {w}, bias)", "MatMul": "MatMul ({x}, {w})"}
 BETWEEN = ["Relu ({})", "Clip ({}, low, high)", "Identity ({})", "Mul ({}, high)", "Transpose <perm = [0, 1]> ({})"]
@@ -34,8 +33,7 @@ def test_each_dense_layer_runs_on_the_kernel_of_its_format(tmp_path, layer, betw
 @pytest.mark.parametrize("integer_ops", [[], ["make_p"]])
 def test_a_pool_after_a_float_convolution_stays_on_the_float_kernel(tmp_path, integer_ops):
     model = in_formats(cnn(), tmp_path, {"*": "w8a8", "make_a": "float"}, integer_ops=[*integer_ops, "make_s"]).model
-    session_of(model, save_to=str(optimised := tmp_path / "optimised.onnx"))
-    order, feed = [node.op_type for node in onnx.load(optimised).graph.node], inputs_for(cnn(), 16, seed=7)
+    order, feed = [node.op_type for node in optimised_nodes(model)], inputs_for(cnn(), 16, seed=7)
     assert order.index("MaxPool") < order.index("QuantizeLinear")
     assert sqnr_db(run(cnn(), feed), run(model, feed)) > 25
 
@@ -50,9 +48,9 @@ def test_a_pool_between_pairs_that_no_integer_convolution_feeds_stays_on_the_flo
     }"""
     source = build(text, wa=(16, 16, 1, 1), wb=(16, 16, 1, 1), wy=(16, 32, 1, 1))
     model = in_formats(source, tmp_path, {"*": "float", "make_y": "w8a8"}, integer_ops=["make_c", "make_p"]).model
-    session_of(model, save_to=str(optimised := tmp_path / "optimised.onnx"))
-    (pool,) = (node for node in onnx.load(optimised).graph.node if "MaxPool" in node.op_type)
-    makers = {node.output[0]: node.op_type for node in onnx.load(optimised).graph.node}
+    nodes = optimised_nodes(model)
+    (pool,) = (node for node in nodes if "MaxPool" in node.op_type)
+    makers = {node.output[0]: node.op_type for node in nodes}
     assert makers[pool.input[0]] in ("Max", "ReorderInput")
     feed = inputs_for(source, 16, seed=7)
     assert sqnr_db(run(source, feed), run(model, feed)) > 25
