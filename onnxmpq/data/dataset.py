@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,11 @@ Data = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any]
 KINDS = "an .npz or .npy file, a text file, or a folder of feeds, photos or texts"
 
 
+class Reading(NamedTuple):
+    samples: list[Sample]
+    notes: list[str]  # for the user, on how the data was understood
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     data: Data
@@ -32,8 +37,8 @@ class Dataset:
     preprocess: str | os.PathLike[str] | None = None  # for images: a preset, or a preprocessor_config.json
     tokenizer: str | os.PathLike[str] | None = None  # for text
 
-    def samples(self, inputs: Sequence[Input], model: Path | None, run: Run, limit: int, seed: int) -> list[Sample]:
-        """At most `limit` of them, in an order that `seed` decides. `run` is the float model, whose file is `model`."""
+    def read(self, inputs: Sequence[Input], model: Path | None, run: Run, limit: int, seed: int) -> Reading:
+        """At most `limit` samples, in an order that `seed` decides. `run` is the float model, whose file is `model`."""
         reader = _Reader(self, inputs, model, run)
         if not (samples := reader.read(limit)):
             raise InputError("The data is empty: it has no samples, or fewer than the model's fixed batch. Add inputs.")
@@ -43,7 +48,7 @@ class Dataset:
         if labels is not None:
             sizes = [reader.batch or len(np.atleast_1d(x.feed[inputs[0].name])) for x in samples]
             samples = labelled(samples, labels, sizes, reader.files, class_indices(model))
-        return shuffled(samples, seed)[:limit]
+        return Reading(shuffled(samples, seed)[:limit], reader.notes)
 
 
 @dataclass(eq=False)
@@ -54,6 +59,7 @@ class _Reader:
     run: Run
     files: list[Path] = field(default_factory=list)  # one per label, if the data is a folder
     subfolders: list[str] = field(default_factory=list)  # one per photo
+    notes: list[str] = field(default_factory=list)
     batch: int = 0  # the labels per sample, if that is known without reading it
 
     def read(self, limit: int) -> list[Sample]:

@@ -20,7 +20,12 @@ SATURATED = 2.0  # × the error without fusion
 
 
 def judgement(subject: Subject, other: Source) -> dict[str, Any]:
-    reference, metric, few, notes = subject.reference, subject.metric, subject.tuning[:LOCATED_SAMPLES], []
+    reference, metric, few, notes = (
+        subject.reference,
+        subject.metric,
+        subject.tuning[:LOCATED_SAMPLES],
+        [*subject.notes],
+    )
     session = reference.open(other.path)
     outputs = {name: y.shape for name, y in few[0].expected.feed.items()}
     if set(session.inputs) - set(subject.example) or set(outputs) - set(session.outputs):

@@ -90,7 +90,7 @@ def build_report(run: Run) -> records.Report:
         index=records.Indices(*map(float, index.of(quantized.bytes, quantized.latency_ms, performance))),
         samples={name: len(getattr(subject.samples, name)) for name in ("fit", "tune", "validation")},
         shapes={name: list(run.prepared.feed[name].shape) for name in subject.model.inputs},
-        notes=[*deployment.target.needs, *_notes(run)],
+        notes=[*subject.notes, *deployment.target.needs, *_notes(run)],
         versions={name: version(name) for name in ("onnxmpq", "onnx", "onnxruntime", "numpy")},
         intervals={"error": list(quality.error_interval)} | ({"drop": list(quality.drop_interval)} if has_drop else {}),
         own_metric=records.OwnMetric(own.name, own.float_value, own.value) if (own := quality.own) else None,

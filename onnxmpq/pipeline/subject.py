@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxmpq.cache import Cache
-from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.data.dataset import Data, Dataset, Reading
 from onnxmpq.data.feeds import Input
 from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split, split
 from onnxmpq.errors import InputError
@@ -54,6 +54,7 @@ class Subject:
     source_sha256: str
     data_sha256: str
     cache: Cache  # for stages that follow from this model and these samples
+    notes: list[str]  # for the user, on how the model and the data were understood
 
     def tuning_quality(self, session: Session, settings: Feed, samples: int | None = None) -> Quality:
         """Of a simulated model, which takes `settings` beside each sample."""
@@ -80,14 +81,13 @@ def open_model(model: ModelLike, scratch: Path) -> Source:
     return source
 
 
-def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> list[Sample]:
+def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> Reading:
     if limit is not None and limit < MIN_SAMPLES:
         raise InputError(f"--samples {limit} is too few. Allow at least {MIN_SAMPLES}.")
     if not (inputs := [Input.of(value) for value in reference.source.model.shell.graph.input]):
         raise InputError("The model has no inputs, so there is nothing to calibrate. Export it with its inputs.")
-    return reference.with_draws(
-        dataset.samples(inputs, reference.source.path, reference.run, limit or DEFAULT_SAMPLES, seed)
-    )
+    samples, notes = dataset.read(inputs, reference.source.path, reference.run, limit or DEFAULT_SAMPLES, seed)
+    return Reading(reference.with_draws(samples), notes)
 
 
 def prepare(
@@ -104,10 +104,12 @@ def prepare(
     cache: Cache | None = None,
 ) -> Subject:
     """Without `hold_out`, all the samples are for tuning."""
-    reference = Reference(source)
+    reference, notes = Reference(source), list[str]()
 
     def read(dataset: Dataset) -> list[Sample]:
-        return _read_samples(reference, dataset, samples, seed)
+        reading = _read_samples(reference, dataset, samples, seed)
+        notes.extend(reading.notes)
+        return reading.samples
 
     if val_data is not None:
         parts = split(read(replace(dataset, labels=None)), read(replace(dataset, data=val_data)))
@@ -149,6 +151,7 @@ def prepare(
         source_sha256=source_sha256,
         data_sha256=data_sha256,
         cache=cache.under(task, noise_weight),
+        notes=notes,
     )
 
 

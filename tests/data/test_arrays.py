@@ -16,7 +16,7 @@ ONE = [Input("x", np.dtype(np.float32), (None, 3))]
 
 
 def read(data, inputs):
-    return sorted(Dataset(data).samples(inputs, None, dict, 8, 0), key=lambda sample: sample.index)
+    return sorted(Dataset(data).read(inputs, None, dict, 8, 0).samples, key=lambda sample: sample.index)
 
 
 def stacked(data, tmp_path, inputs=ONE):

@@ -16,7 +16,9 @@ def image_input(*dims, dtype=np.float32):
 
 
 def read(folder, preprocess="raw", inputs=None, labels=None, model=None, run=dict):
-    samples = Dataset(folder, labels, preprocess).samples(inputs or [image_input(None, 8, 8, 3)], model, run, 99, 0)
+    samples = (
+        Dataset(folder, labels, preprocess).read(inputs or [image_input(None, 8, 8, 3)], model, run, 99, 0).samples
+    )
     return sorted(samples, key=lambda sample: sample.index)
 
 
