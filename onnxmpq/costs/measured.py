@@ -23,7 +23,8 @@ from onnxmpq.hardware.work import Workload
 from onnxmpq.progress import track
 from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding, Range
-from onnxmpq.runtime.engines import STEADY, Engine, Kernel, OnnxRuntime, OpenVino
+from onnxmpq.runtime.engines import STEADY, Engine, OnnxRuntime, OpenVino
+from onnxmpq.runtime.profiles import Kernel, profile
 from onnxmpq.runtime.timing import take_turns
 
 Times = dict[str, float]  # milliseconds, by step or node
@@ -131,15 +132,12 @@ class _Rig:
         return emit(model, steps, self.target, allocation, encodings, ranges)
 
     def profile(self, models: Sequence[Model], feed: Feed) -> list[list[Kernel]]:
-        profilers = [self.engine.profiler(model) for model in models]
-        take_turns(profilers, feed, _BRIEF_SECONDS)
-        return [profiler.kernels() for profiler in profilers]
+        return profile([self.engine.profiler(model) for model in models], feed, _BRIEF_SECONDS)
 
     def profile_on_the_clock(self, models: Sequence[Model], feed: Feed) -> list[list[Kernel]]:
         """Profiling slows small kernels, so they are scaled to add up to their model's time without it."""
         profilers = [self.engine.profiler(model) for model in track(models, "Timing kernels", len(models))]
-        take_turns(profilers, feed, _WHOLE_SECONDS)
-        profiles = [profiler.kernels() for profiler in profilers]
+        profiles = profile(profilers, feed, _WHOLE_SECONDS)
         turns = take_turns(profilers, feed, _WHOLE_SECONDS)
         clock = np.median(turns / turns[:, :1], axis=0) * np.quantile(turns[:, 0], STEADY)
         paces = [

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from onnxmpq import memory
 from onnxmpq.graph.model import Model, copied, external_tensor, is_small, rewired, subgraphs, walk
+from onnxmpq.graph.scopes import sink_constants
 
 MAX_INLINE_BYTES = 1_900_000_000  # protobuf stops at 2 GiB
 
@@ -21,16 +22,19 @@ def save(model: Model, path: Path, external: bool = False) -> int:
     external |= sum(array.nbytes for array in model.weights.values()) > MAX_INLINE_BYTES
     proto, data = copied(model.shell), path.with_name(f"{path.name}.data")
     proto.graph.node.extend(model.nodes)
+    homes = sink_constants(proto.graph, model.weights)
     with data.open("wb") if external else nullcontext() as file:
         for name, array in model.weights.items():
             if file is None or is_small(array):
-                proto.graph.initializer.append(numpy_helper.from_array(array, name))
+                tensor = numpy_helper.from_array(array, name)
                 memory.shed(array.nbytes)
-                continue
-            packed = array.dtype.kind == "V"  # a type that numpy lacks, such as int4
-            raw = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if packed else array.ravel()
-            place = {"location": data.name, "offset": memory.append(file, raw)[0], "length": raw.nbytes}
-            proto.graph.initializer.append(external_tensor(name, array, **place))
+            else:
+                packed = array.dtype.kind == "V"  # a type that numpy lacks, such as int4
+                raw = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if packed else array.ravel()
+                place = {"location": data.name, "offset": memory.append(file, raw)[0], "length": raw.nbytes}
+                tensor = external_tensor(name, array, **place)
+            for graph in homes[name]:
+                graph.initializer.append(tensor)
     return path.write_bytes(proto.SerializeToString()) + (data.stat().st_size if external else 0)
 
 

@@ -24,9 +24,8 @@ from onnxmpq.pipeline.subject import Subject
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding, Range
-from onnxmpq.runtime.engines import Runner
 from onnxmpq.runtime.session import Session
-from onnxmpq.runtime.timing import Timing, time_against
+from onnxmpq.runtime.timing import Runner, Timing, time_against
 
 KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for each timing
 _REFERENCE = Measured(source="measured")  # the settings that quality is measured with

@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,24 +14,11 @@ from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.save import save
+from onnxmpq.runtime.profiles import Kernel, Profiler, uninterrupted
 from onnxmpq.runtime.session import Session
+from onnxmpq.runtime.timing import Runner
 
-STEADY = 0.25  # interruptions only ever add time, so this quantile is steadier than the mean
-
-
-class Kernel(NamedTuple):
-    name: str
-    op: str
-    ms: float
-
-
-class Runner(Protocol):
-    def run(self, feed: Feed) -> object: ...
-
-
-class Profiler(Runner, Protocol):
-    def kernels(self) -> list[Kernel]:
-        """What ran, after the runtime's own optimisation, in order. Ends the profile."""
+STEADY = 0.25  # cold caches only ever add time, so this quantile is steadier than the mean
 
 
 class Engine(Protocol):
@@ -58,6 +45,7 @@ class _ProfiledSession:
         self._session = Session(
             model, provider=engine.provider, threads=engine.threads, profile_to=prefix, borrow=False
         )
+        self.on_cpu = self._session.on_cpu
 
     def run(self, feed: Feed) -> object:
         return self._session.run(feed)
@@ -69,36 +57,56 @@ class _ProfiledSession:
         for event in events:
             if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
                 times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e3)
-        return [Kernel(name, op, float(np.quantile(durations, STEADY))) for (name, op), durations in times.items()]
+        return [Kernel(name, op, float(np.quantile(uninterrupted(x), STEADY))) for (name, op), x in times.items()]
 
 
 class OpenVino(NamedTuple):
     threads: int
 
     def load(self, path: Path) -> Runner:
-        return _CompiledModel(path, self.threads, profile=False)
+        return _CompiledModel(path, self.threads)
 
     def profiler(self, model: Model) -> Profiler:
         with tempfile.TemporaryDirectory() as folder:
             save(model, path := Path(folder) / "model.onnx")
-            return _CompiledModel(path, self.threads, profile=True)
+            return _ProfiledModel(path, self.threads)
 
 
 class _CompiledModel:
-    def __init__(self, path: Path, threads: int, profile: bool) -> None:
-        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERF_COUNT": profile}
+    """At OpenVINO's default precision, which is bfloat16 on a CPU that has it: that is what the user would run."""
+
+    on_cpu = True
+
+    def __init__(self, path: Path, threads: int, profile: bool = False) -> None:
+        settings = {"INFERENCE_NUM_THREADS": threads, "PERF_COUNT": profile}
         try:
-            self._request = import_openvino().Core().compile_model(path, "CPU", settings).create_infer_request()
+            self.request = import_openvino().Core().compile_model(path, "CPU", settings).create_infer_request()
         except RuntimeError as error:
             raise InputError(f"OpenVINO cannot load the model: {first_line(error)} Use --target cpu.") from error
 
     def run(self, feed: Feed) -> list[object]:
-        return list(self._request.infer(feed).values())
+        return list(self.request.infer(feed).values())
+
+
+class _ProfiledModel(_CompiledModel):
+    """OpenVINO keeps each kernel's running mean alone, so a run's duration is how far it moves the sum."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        super().__init__(path, threads, profile=True)
+        self._readings: list[list[Any]] | None = []
+
+    def run(self, feed: Feed) -> list[object]:
+        outputs = super().run(feed)
+        if self._readings is not None:
+            self._readings.append(self.request.profiling_info)
+        return outputs
 
     def kernels(self) -> list[Kernel]:
-        """OpenVINO keeps each kernel's mean alone."""
-        ran = self._request.profiling_info
-        return [Kernel(k.node_name, k.node_type, k.real_time.total_seconds() * 1e3) for k in ran if k.real_time]
+        readings, self._readings = self._readings or [], None
+        means = np.array([[x.real_time.total_seconds() * 1e3 for x in reading] for reading in readings]).T
+        durations = np.diff(means * np.arange(1, len(readings) + 1), prepend=0)
+        ran = ((x, max(np.mean(uninterrupted(own)), 0)) for x, own in zip(readings[-1], durations, strict=True))
+        return [Kernel(x.node_name, x.node_type, float(ms)) for x, ms in ran if x.real_time]
 
 
 def import_openvino() -> ModuleType:

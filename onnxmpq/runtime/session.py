@@ -23,6 +23,7 @@ from onnxmpq.graph.surgery import cut
 from onnxmpq.runtime.borrowing import is_too_large_to_copy, with_weights_as_inputs
 
 CPU = "CPUExecutionProvider"
+CPUS = CPU, "XnnpackExecutionProvider", "DnnlExecutionProvider", "ACLExecutionProvider"
 GPUS = "CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider"
 _FAILURES = (state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException)
 
@@ -77,6 +78,7 @@ class Session:
         memory.make_room()
         if provider not in self.native.get_providers():
             raise InputError(f"onnxruntime could not start its {provider}. Check the device and its drivers.")
+        self.on_cpu = provider in CPUS
         self.inputs = [value.name for value in self.native.get_inputs() if value.name not in self._borrowed]
         self.outputs = [value.name for value in self.native.get_outputs()]
 

@@ -1,35 +1,63 @@
-"""Time models against each other. They take turns, so that a busy machine slows all alike."""
+"""Time models against each other, by a clock that other processes do not move.
+
+On a shared machine a long run is interrupted more surely than a short one, so the wall clock flatters the faster
+model. The calling thread's CPU time stands still meanwhile. That thread works or spins from the start of a run to its
+end, so on a quiet machine the two clocks agree.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
 
 import numpy as np
 
 from onnxmpq.formats import Array, Feed
-from onnxmpq.runtime.engines import Runner
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 15
 SECONDS = 1.0  # after which no more rounds start
 TURN_SECONDS = 0.005  # a model keeps the core this long, so that it runs on warm caches as it will when deployed
 LONG_SECONDS = 0.015  # a run this long warms the caches itself
+MAX_TICK_SECONDS = 1e-4  # Windows and some sandboxes count CPU time in ticks of 10 ms or more, which is no use
+
+Clock = Callable[[], float]
+
+
+class Runner(Protocol):
+    @property
+    def on_cpu(self) -> bool:
+        """False if another device does the work, while the calling thread may sleep."""
+
+    def run(self, feed: Feed) -> object: ...
 
 
 def take_turns(runners: Sequence[Runner], feed: Feed, seconds: float = SECONDS) -> Array:
     """[rounds, runners]: each turn's best time, in milliseconds."""
+    clock = cpu_clock() if all(runner.on_cpu for runner in runners) else time.perf_counter
     rounds: list[list[float]] = []
-    end = time.perf_counter() + seconds
-    while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and time.perf_counter() < end):
-        rounds.append([_turn(runner, feed) for runner in runners])
+    end = clock() + seconds
+    while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and clock() < end):
+        rounds.append([_turn(runner, feed, clock) for runner in runners])
     return 1e3 * np.array(rounds)
 
 
-def _turn(runner: Runner, feed: Feed) -> float:
+@cache
+def cpu_clock() -> Clock:
+    """The calling thread's CPU time, where the system keeps it finely enough."""
+    readings = [time.thread_time()]
+    while len(readings) < 4:
+        if (now := time.thread_time()) > readings[-1]:
+            readings.append(now)
+    return time.thread_time if np.diff(readings).min() < MAX_TICK_SECONDS else time.perf_counter
+
+
+def _turn(runner: Runner, feed: Feed, clock: Clock) -> float:
     times: list[float] = []
     while sum(times) < (LONG_SECONDS if len(times) < 2 else TURN_SECONDS) and len(times) < 20:
-        start = time.perf_counter()
+        start = clock()
         runner.run(feed)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 
@@ -45,6 +73,6 @@ def time_against(source: Runner, candidate: Runner, feed: Feed, closely: bool) -
     turns = take_turns([source, candidate], feed, SECONDS if closely else SECONDS / 4)
     ratios = turns[:, 1] / turns[:, 0]
     ratio, float_ms = float(np.median(ratios)), float(np.median(turns[:, 0]))
-    # About two standard errors of a median, from the median deviation, which one interruption does not move.
+    # About two standard errors of a median, from the median deviation, which one disturbed turn does not move.
     noise = 3.7 * float(np.median(np.abs(ratios / ratio - 1))) / len(ratios) ** 0.5
     return Timing(float_ms, ratio * float_ms, noise)
