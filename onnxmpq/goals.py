@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from onnxmpq.errors import InputError
@@ -17,9 +17,17 @@ COLLAPSED_AGREEMENT, COLLAPSED_SQNR_DB = 50.0, 6.0
 ERROR, DROP, MISMATCH = "error", "drop in", "share of integer outputs changed"  # names of checks
 SLOWER = "latency in ms, beside the float model's,"
 
+ROUNDING = 1e-9  # a share by which a value that is at its limit may pass it: 100 − 100·(99/100) is not 1 in floats
+LEAST_STEERED_DROP = 0.1  # points; a search for no drop at all has to start from some price
+
+_BYTE_UNITS = {"b": 1.0} | {
+    letter + ending: float(base**power)
+    for power, letter in enumerate("kmg", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
 # By quantity: the option that limits it, an example, and its units.
 _RESOURCES: dict[str, tuple[str, str, dict[str, float]]] = {
-    "bytes": ("--max-size", "6MB", {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}),
+    "bytes": ("--max-size", "6MB", _BYTE_UNITS),
     "latency_ms": ("--max-latency", "4ms", {"s": 1e3, "ms": 1, "us": 1e-3, "µs": 1e-3, "μs": 1e-3}),
     "energy_mj": ("--max-energy", "3mJ", {"j": 1e3, "mj": 1, "uj": 1e-3, "µj": 1e-3, "μj": 1e-3}),
 }
@@ -60,7 +68,9 @@ class Check:
     @property
     def excess(self) -> float:
         """At most 1 if the check holds."""
-        return self.value / self.limit if self.limit else (math.inf if self.value > 0 else 0.0)
+        if not self.limit:
+            return math.inf if self.value > ROUNDING else 0.0
+        return 1.0 if math.isclose(self.value, self.limit, rel_tol=ROUNDING) else self.value / self.limit
 
     @property
     def is_resource(self) -> bool:
@@ -72,7 +82,7 @@ class Check:
 
     def samples_to_confirm(self, samples: int) -> int | None:
         """An estimate, for a check that holds on so many samples: the interval narrows with their square root."""
-        if self.upper is None or self.is_confirmed or self.value >= self.limit or self.upper == math.inf:
+        if self.upper is None or self.is_confirmed or self.excess >= 1 or not self.limit or self.upper == math.inf:
             return None
         return math.ceil(samples * ((self.upper - self.value) / (self.limit - self.value)) ** 2)
 
@@ -85,11 +95,16 @@ class Goals:
     minimize: str = "latency_ms"
     rewards_size: bool = False  # the search has a use for small files of its own, as QuIDE's has
     by_own_metric: bool = False  # `max_drop` is in the units of the user's metric
+    spare_size: Budget | None = None  # a size budget that is checked, but that the search takes no notice of
 
     def __post_init__(self) -> None:
         for option, value in ("--max-drop", self.max_drop), ("--max-error", self.max_error):
             if value is not None and not 0 <= value < math.inf:
                 raise InputError(f"{option} {value} is not a goal. Give a number that is zero or more.")
+
+    def with_size_to_spare(self) -> "Goals":
+        budgets = dict(self.budgets)
+        return replace(self, spare_size=budgets.pop("bytes"), budgets=budgets)
 
     @property
     def has_quality_goal(self) -> bool:
@@ -167,7 +182,7 @@ class Goals:
         if self.max_error is not None:
             return self.max_error
         if self.max_drop is not None and not self.by_own_metric:
-            return DEFAULT_KL * self.max_drop
+            return DEFAULT_KL * (self.max_drop or LEAST_STEERED_DROP)
         return _default_error(metric)
 
 

@@ -1,7 +1,6 @@
 """The options of `quantize`, and the request that they make."""
 
 import os
-import shlex
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -12,13 +11,14 @@ from onnxmpq.data.labels import Labels
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
 from onnxmpq.goals import QUANTITY_OF, Budget, Goals
-from onnxmpq.hardware.target import TargetLike, load_target
+from onnxmpq.hardware.target import TargetLike, load_targets
 from onnxmpq.metrics import Task, UserMetric
 from onnxmpq.pipeline.deployment import Shapes
 from onnxmpq.pipeline.offer import Restrictions
 from onnxmpq.pipeline.request import Effort, Request, Search
 from onnxmpq.pipeline.study import Calibrator
 from onnxmpq.quant.allocation import read_allocation
+from onnxmpq.report.shell import command_line
 from onnxmpq.search.index import DEFAULT_DELTA
 
 Minimize = Literal["latency", "size", "energy", "error"]
@@ -106,7 +106,7 @@ def request_for(model: object, data: object, targets: Sequence[TargetLike], opti
         raise InputError("--allocation sets every layer's format. Edit it, and leave out --bits and --keep-float.")
     recipe = replay and replay.recipe
     return Request(
-        [load_target(target, given.get("provider"), given.get("threads")) for target in targets],
+        load_targets(targets, given.get("provider"), given.get("threads")),
         goals,
         Restrictions(checked_widths(given.get("bits")), keep_float),
         shapes=given.get("shape") or {},
@@ -116,11 +116,12 @@ def request_for(model: object, data: object, targets: Sequence[TargetLike], opti
         real_reward=given["real_reward"],
         delta=given["delta"],
         replay=replay,
+        task_given=given.get("task") is not None,
         seed=recipe.seed if recipe else given["seed"],
         samples=given.get("samples") or recipe.samples if recipe else given.get("samples"),
         time_budget=given.get("time_budget"),
         deadline=Deadline.after(given.get("time_budget")),
-        command=shlex.join(_words(model, data, targets, given | {"keep_float": keep_float})),
+        command=command_line(_words(model, data, targets, given | {"keep_float": keep_float})),
     )
 
 
@@ -130,7 +131,8 @@ def _words(model: object, data: object, targets: Sequence[TargetLike], given: Op
     def text(key: str, value: Any) -> str:
         return str(value) if isinstance(value, str | int | float | os.PathLike) else key.upper()
 
-    yield from ("onnxmpq", "quantize", text("model", model), "--data", text("data", data))
+    source = text("model", model)
+    yield from ("onnxmpq", "quantize", "./" * source.startswith("-") + source, "--data", text("data", data))
     values: dict[str, Any] = {**given, "target": [str(x) for x in targets if list(targets) != ["cpu"]]}
     values["bits"] = values.get("bits") and ",".join(map(str, values["bits"]))
     values["shape"] = [f"{name}={'x'.join(map(str, shape))}" for name, shape in (given.get("shape") or {}).items()]

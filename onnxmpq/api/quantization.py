@@ -16,8 +16,7 @@ from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.errors import InputError
 from onnxmpq.graph.load import Source
 from onnxmpq.hardware.target import TargetLike
-from onnxmpq.pipeline.preparation import prepare_search
-from onnxmpq.pipeline.quantize import Outcome, quantize_for
+from onnxmpq.pipeline.quantize import Outcome, Quantizer
 from onnxmpq.pipeline.request import Request
 from onnxmpq.pipeline.subject import ModelLike, Subject, open_model, prepare
 from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
@@ -85,13 +84,12 @@ def quantize_many(
         source, results = open_model(model, scratch), []
         for path in folders:
             folder.check_folder(path, source.files)
-        subject = _subject(source, data, request, options)
-        prepared = prepare_search(subject, request, scratch)
-        for deployment, path in zip(prepared.deployments, folders, strict=True):
-            outcome = quantize_for(deployment, subject, prepared, request, scratch)
+        quantizer = Quantizer(_subject(source, data, request, options), request, scratch)
+        for index, (target, path) in enumerate(zip(request.targets, folders, strict=True)):
+            outcome = quantizer.outcome(index)
             met, texts = outcome.report.status == "met", _texts(outcome, paged=out is not None or bool(registry))
             written, full_name = folder.write_result(path, outcome.model, met, texts), name + f"-{path.name}" * several
-            fused = not deployment.target.needs_unfused_reference
+            fused = not target.needs_unfused_reference
             released = release(registry, full_name, outcome.model, source, texts, fused) if registry and met else None
             results.append(Result(outcome.report, written, released, keep))
     if several and out is not None:
@@ -123,7 +121,6 @@ def _subject(source: Source, data: Data, request: Request, options: Options) -> 
         own_metric=options.get("metric"),
         samples=request.samples,
         seed=request.seed,
-        noise_weight=recipe.noise_weight if recipe else request.goals.noise_weight(task_given=task is not None),
         cache=open_cache(options.get("cache", True), options.get("cache_size")),
     )
 

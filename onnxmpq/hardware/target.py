@@ -3,7 +3,7 @@
 import itertools
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -95,6 +95,12 @@ class Target(Table):
         integer = [k for k in self.kernels if k.activations in ("static", "dynamic") and k.layers != ["depthwise"]]
         return any(kernel.weight_limit > SAFE_WEIGHT_LIMIT and 8 in kernel.weight_bits for kernel in integer)
 
+    def with_costs(self, **keys: object) -> "Target":
+        try:
+            return self.model_copy(update={"costs": self.costs.model_validate(self.costs.model_dump() | keys)})
+        except ValidationError as error:
+            raise InputError.invalid(Path(self.name), error) from error
+
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump(mode="json", exclude_defaults=True))
 
@@ -112,24 +118,45 @@ def target_file(name: TargetLike) -> Path:
     """A built-in target by name, or the user's own by path."""
     path = built_in_targets().get(str(name), Path(name))
     if not path.is_file():
+        path = built_in_targets().get(str(name).strip().lower().replace("_", "-"), path)
+    if not path.is_file():
         raise InputError(
             f"There is no target {str(name)!r}. Name one of {', '.join(built_in_targets())}, or a TOML file."
         )
     return path
 
 
+def load_targets(names: Sequence[TargetLike], provider: str | None = None, threads: int | None = None) -> list[Target]:
+    """`provider` and `threads` replace those of the targets that are timed with them. Some target must be."""
+    targets = [_read(name) for name in names]
+    for key, value in ("provider", provider), ("threads", threads):
+        if value is None:
+            continue
+        timed = [
+            isinstance(x.costs, Measured) and (key == "threads" or x.costs.engine == "onnxruntime") for x in targets
+        ]
+        if not any(timed):
+            raise InputError(
+                f"--{key} is for a target that is timed here{' in onnxruntime' * (key == 'provider')}, and "
+                f"{' and '.join(x.name for x in targets)} is not. Leave it out, or use --target cpu."
+            )
+        targets = [x.with_costs(**{key: value}) if is_timed else x for x, is_timed in zip(targets, timed, strict=True)]
+    return targets
+
+
 def load_target(name: TargetLike, provider: str | None = None, threads: int | None = None) -> Target:
     """`provider` and `threads` replace those of a measured target."""
+    return load_targets([name], provider, threads)[0]
+
+
+def _read(name: TargetLike) -> Target:
     path = target_file(name)
     try:
         data = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it and run again.") from error
-    if isinstance(costs := data.get("costs"), dict):
-        if costs.get("source") == "measured":
-            costs |= {key: value for key, value in [("provider", provider), ("threads", threads)] if value is not None}
-        if isinstance(costs.get("csv"), str):
-            costs["csv"] = str(path.parent / costs["csv"])
+    if isinstance(costs := data.get("costs"), dict) and isinstance(costs.get("csv"), str):
+        costs["csv"] = str(path.parent / costs["csv"])
     try:
         return Target.model_validate(data)
     except ValidationError as error:

@@ -28,6 +28,9 @@ from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner, Timing, time_against
 
 KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for each timing
+TIE = 0.03  # a file on the float kernels may be this much slower than the float model, beyond the timing's noise
+TIE_MS, LOOK_UP_MS = 0.002, 0.005  # ...and besides: the clock's grain, and converting what each integer table gives
+RETIMINGS = 2
 _REFERENCE = Measured(source="measured")  # the settings that quality is measured with
 
 
@@ -81,6 +84,10 @@ class Bench:
         source = self.subject.reference.session() if self.target.costs == _REFERENCE else self._source
         return time_against(source, candidate, self.feed, self.closely)
 
+    def time_anew(self, path: Path) -> Timing:
+        self.unload()
+        return time_against(self._load(self.subject.source.path), self._load(path), self.feed, closely=True)
+
     @cached_property
     def _source(self) -> Runner:
         return self._load(self.subject.source.path)
@@ -124,4 +131,15 @@ class Trial:
 
     @cached_property
     def timing(self) -> Timing | None:
-        return self.bench.time(self.path) if isinstance(self.bench.target.costs, Measured) else None
+        if not isinstance(self.bench.target.costs, Measured):
+            return None
+        timing = self.bench.time(self.path)
+        if timing.latency_ms <= self.tie_ms(timing) or any(f.has_own_kernel for f in self.allocation.values()):
+            return timing
+        # These are the float model's own kernels, so chance is the likelier cause.
+        return Timing.pooled([timing, *(self.bench.time_anew(self.path) for _ in range(RETIMINGS))])
+
+    def tie_ms(self, timing: Timing) -> float:
+        layers = self.bench.subject.layers
+        tables = sum(layer.kind == "embedding" and not self.allocation[layer.name].is_float for layer in layers)
+        return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS

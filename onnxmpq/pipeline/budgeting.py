@@ -20,10 +20,10 @@ from onnxmpq.search.moves import trade_offs
 from onnxmpq.search.problem import Limits, pareto_front
 
 ROUNDS = 7
+NEAR_FLOOR = 0.9
 MIN_TIMING_MARGIN = 0.02
 CLEARLY_FASTER = 0.85  # × the float model's latency, going by a timed file
 SURELY_FASTER, SURE_MARGIN_MS = 0.8, 0.5  # ...and going by the summed costs alone
-TIE_WITH_FLOAT, TIE_WITH_FLOAT_MS = 1.15, 0.03
 # More of a budget than this left unspent is worth another search.
 SLACK = {"bytes": 0.004, "latency_ms": 0.04, "energy_mj": 1.0}
 
@@ -66,7 +66,8 @@ class Budgeting:
         self.menu, self.goals, self.float_costs, self._write, self._method = menu, goals, float_costs, write, method
         self.exact, self._with_rivals = Exact(menu.problem), with_rivals
         self.limits: dict[str, float] = {}  # on the predictions
-        self.blocker = ""  # the quantity whose budget could not be met
+        self.blocker: str | None = None  # a quantity whose budget even the best allocation for it misses
+        self.is_near_a_floor = False  # some budget leaves little room, or none, above the least that it can be
         self._tried: dict[bytes, Candidate] = {}
         self._loosened: set[str] = set()
         # Unless a budget says otherwise, nothing slower than the float kernels is acceptable.
@@ -77,13 +78,11 @@ class Budgeting:
 
     def out_of_reach(self) -> Candidate | None:
         """Set the first limits. If even the best allocation for some budget misses it, that allocation."""
-        for quantity in self.goals.budgets:
-            extreme = self.candidate(self._exact(quantity, {}, wide_first=False))
-            if self._check(extreme, quantity).excess > 1:
-                self.blocker = quantity
-                return extreme
-            self.limits[quantity] = self._corrected(extreme, quantity)
-        return None
+        extremes = {q: self.candidate(self._exact(q, {}, wide_first=False)) for q in self.goals.budgets}
+        self.limits |= {quantity: self._corrected(extreme, quantity) for quantity, extreme in extremes.items()}
+        self.blocker = next((q for q, extreme in extremes.items() if self._check(extreme, q).excess > 1), None)
+        self.is_near_a_floor = any(self._check(x, q).excess > NEAR_FLOOR for q, x in extremes.items())
+        return extremes[self.blocker] if self.blocker else None
 
     def candidate(self, choice: Array | None) -> Candidate:
         assert choice is not None  # without limits there always is one
@@ -96,6 +95,8 @@ class Budgeting:
 
     def checks(self, candidate: Candidate) -> list[Check]:
         budgets = [self._check(candidate, quantity) for quantity in self.goals.budgets]
+        if spare := self.goals.spare_size:
+            budgets.insert(0, Check("bytes", candidate.trial.bytes, spare.of(self.float_costs["bytes"])))
         if worst(budgets) <= 1 and self._is_slow(candidate):  # a file that is over a budget is not worth timing
             return budgets + self._speed_checks(candidate)
         return budgets
@@ -130,7 +131,6 @@ class Budgeting:
     def closest(self) -> Candidate:
         """For budgets that cannot hold together: the best for the last of them, inside the others if possible."""
         *others, last = list(self.goals.budgets) or ["latency_ms"]
-        self.blocker = last
         choice = self._exact(last, {quantity: self.limits[quantity] for quantity in others}, wide_first=False)
         return self.candidate(self._exact(last, {}, wide_first=False) if choice is None else choice)
 
@@ -181,8 +181,7 @@ class Budgeting:
         """On the float kernels a model ties with the float model, so there the clock's noise is allowed for."""
         if not (self._outruns_float and (timing := candidate.trial.timing)):
             return []
-        tie = timing.float_ms * (TIE_WITH_FLOAT + timing.noise) + TIE_WITH_FLOAT_MS
-        limit = timing.float_ms if candidate.predicted["own_kernels"] else tie
+        limit = timing.float_ms if candidate.predicted["own_kernels"] else candidate.trial.tie_ms(timing)
         return [Check(SLOWER, timing.latency_ms, limit)]
 
     def _search(self, objective: str, limits: Limits) -> Array | None:

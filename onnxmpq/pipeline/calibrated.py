@@ -1,6 +1,6 @@
 """A float model with the statistics of its activations: as it came, or rescaled."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.steps import Step, find_steps, integer_tensors
+from onnxmpq.hardware.schema import Conventions
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
 from onnxmpq.pipeline.subject import Subject
@@ -41,15 +42,24 @@ def steps_on(target: Target, model: Model, layers: Sequence[Layer]) -> list[Step
 class Calibration:
     """The statistics of the tensors that `targets` can quantize, and the model before and after rescaling."""
 
-    def __init__(self, subject: Subject, targets: Sequence[Target], glance: int | None = None) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        targets: Sequence[Conventions],
+        glance: int | None = None,
+        unscaled: Collection[str] = (),
+    ) -> None:
         """At most `glance` of the fitting samples are looked at, and as many of the tuning ones."""
         model, layers, samples = subject.model, subject.layers, subject.samples
-        self._subject, self._groups = subject, find_groups(model, layers, subject.seen)
-        steps = [step for target in targets for step in steps_on(target, model, layers)]
+        self._subject, self._groups = (
+            subject,
+            find_groups(model, [x for x in layers if x.name not in unscaled], subject.seen),
+        )
+        steps = [step for x in targets for step in find_steps(model, layers, x.quantize, x.integer_ops)]
         axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
         axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
         axes |= {name: axis for group in self._groups for name, axis in group.axes.items() if name in axes}
-        self._cache = subject.cache.under(axes, glance)
+        self._cache = subject.cache.under(axes, glance, unscaled)
         # Rescaling sees the fitting samples alone, so that the others show how far a channel can overshoot.
         self._fitted, tuned = self._cache.stage(
             "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:glance], samples.tune[:glance])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxmpq.formats import FLOAT, FLOAT_BITS, Format
-from onnxmpq.graph.layers import Layer
+from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import live_bytes
 from onnxmpq.pipeline.bench import Trial
@@ -12,6 +12,8 @@ from onnxmpq.pipeline.study import Study
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.recovery.findings import classify
 from onnxmpq.report.records import LayerRecord, Memory
+
+RESOLVED_MS = 0.005  # profilers count whole microseconds, and their own work takes a few
 
 
 def layer_records(
@@ -68,11 +70,10 @@ def layer_records(
 
 
 def memory_estimate(study: Study, deployment: Deployment, trial: Trial) -> Memory:
-    layers, target = study.base.layers, deployment.target
-    held = sum(x.array.size * _bits_in_memory(x, trial.allocation[x.name], target) / 8 for x in layers)
-    return Memory(
-        sum(x.array.nbytes for x in layers), int(held), live_bytes(study.base.steady, deployment.work.tensors)
-    )
+    stores, target = by_store(study.base.layers).values(), deployment.target
+    held = sum(max(x.array.size * _bits_in_memory(x, trial.allocation[x.name], target) for x in xs) for xs in stores)
+    floats = sum(first.array.nbytes for first, *_ in stores)
+    return Memory(floats, int(held / 8), live_bytes(study.base.steady, deployment.work.tensors))
 
 
 def _bits_in_memory(layer: Layer, format_: Format, target: Target) -> float:
@@ -90,11 +91,13 @@ def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment)
     kernels = [costs[f]["latency_ms"] for f in offered if f.has_own_kernel]
     if format_.dynamic:
         reasons.append("its input's range varies too much for one scale")
+    elif format_.block:
+        reasons.append("packed weights are the faster here")
     elif format_.has_own_kernel:
+        before, after = (costs[f]["latency_ms"] for f in (FLOAT, format_))
+        is_resolved = min(before, after) > RESOLVED_MS * (deployment.costs.source != "model")
         reasons.append(
-            "packed weights are the faster here"
-            if format_.block
-            else f"{costs[FLOAT]['latency_ms'] / max(costs[format_]['latency_ms'], 1e-9):.1f}× the float kernel's speed"
+            f"{before / after:.1f}× the float kernel's speed" if is_resolved else "its time is too short to resolve"
         )
     elif layer.kind in ("embedding", "other"):
         reasons.append(

@@ -75,11 +75,10 @@ class Restrictions:
                     result[layer.name] = _nearest(fixed, max(self.bits))
             else:
                 in_code = coded and any(f.coded for f in formats)
-                narrow = [
-                    f
-                    for f in formats
-                    if f.weight_bits < 8 and (f.block or f.coded == in_code or (in_code and self.both_storages))
-                ]
+                narrowest = min(f.weight_bits for f in formats)  # a code cannot get as small as that width
+                narrow = [f for f in formats if f.weight_bits < 8 and (in_code or not f.coded)]
+                if in_code and not self.both_storages:
+                    narrow = [f for f in narrow if f.coded or f.block or f.weight_bits == narrowest]
                 wide = [f for f in formats if f.weight_bits >= 8 and not (goals.is_default and f.block)]
                 result[layer.name] = [*narrow * (not goals.is_default), *wide] or formats
         return result

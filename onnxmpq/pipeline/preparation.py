@@ -2,7 +2,7 @@
 
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxmpq.costs.costs import Costs
@@ -46,7 +46,9 @@ def prepare_search(subject: Subject, request: Request, scratch: Path) -> Prepara
     request.goals.check_applies_to(subject.metric)
     journal, stored = Journal(), request.replay.recipe if request.replay else None
     recipe = stored or _recipe(subject, request, journal)
-    calibration = Calibration(subject, request.targets, recipe.glance)
+    calibration = Calibration(
+        subject, [*recipe.calibrated_for, request.targets[0].graph], recipe.glance, recipe.unscaled
+    )
     base, deployments = calibration.plain, list[Deployment]()
     feed = deployed_feed(base.steady, request.shapes, subject.example)
 
@@ -86,7 +88,12 @@ def _recipe(subject: Subject, request: Request, journal: Journal) -> Recipe:
         if not taken[step]:
             late = f"the run would then take about {seconds:.0f} s more, beyond --time-budget"
             journal.skipped(step, "--effort fast leaves it out" if request.effort == "fast" else late)
+    if request.lean and taken[RESCALING]:
+        taken[RESCALING] = False
+        journal.skipped(RESCALING, "the budgets leave no room for its bytes and time")
     return Recipe(
+        calibrated_for=tuple(target.graph for target in request.targets if len(request.targets) > 1),
+        unscaled=tuple(request.restrictions.pinned(subject.layers)),
         rescale_bits=(RESCALE_BITS_FOR_SIZE if size_matters else 8) if taken[RESCALING] else None,
         compensated=taken[GPTQ],
         corrected=True,
@@ -106,7 +113,9 @@ def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) 
     if request.replay:
         offer = replayed(request.replay, steps, feasible(offer, steps, base.statistics))
     else:
-        offer = request.restrictions.apply(offer, base.layers, request.goals, coded=request.effort != "fast")
+        restrictions = replace(request.restrictions, both_storages=True) if request.lean else request.restrictions
+        coded = request.effort != "fast" or (request.lean and request.goals.size_matters)
+        offer = restrictions.apply(offer, base.layers, request.goals, coded)
         offer = feasible(offer, steps, base.statistics)
     work = workload(base.model, steps, trace_at(base.steady, feed) if request.shapes else base.seen)
 
@@ -119,6 +128,6 @@ def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) 
         costs = find_costs()
     if request.goals.needs_energy and "energy_mj" not in costs.fixed:
         raise no_energy(target)
-    keep_narrow = bool(request.goals.size_matters or request.restrictions.bits or request.replay)
+    keep_narrow = bool(request.goals.size_matters or request.restrictions.bits or request.replay or request.lean)
     offer = feasible(worthwhile(offer, costs, keep_narrow), steps, base.statistics)  # sharers must agree again
     return Deployment(target, steps, offer, work, costs)

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import Declined
+from onnxmpq.goals import Goals
+from onnxmpq.graph.layers import by_store
+from onnxmpq.pipeline.advice import what_would_do
 from onnxmpq.pipeline.bench import Bench, Trial
-from onnxmpq.pipeline.budgeting import Budgeting, Candidate
+from onnxmpq.pipeline.budgeting import Budgeting
 from onnxmpq.pipeline.deployment import Deployment
 from onnxmpq.pipeline.escalation import UNBUDGETED_SECONDS, Escalation
 from onnxmpq.pipeline.journal import GPTQ, MIXED
 from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.methods import Methods
-from onnxmpq.pipeline.preparation import Preparation
+from onnxmpq.pipeline.preparation import Preparation, prepare_search
 from onnxmpq.pipeline.refinement import Refinement, Weights
 from onnxmpq.pipeline.reporting import Run, build_report
 from onnxmpq.pipeline.request import Request
@@ -34,43 +37,95 @@ class Outcome:
     model: Path  # in the scratch folder
 
 
-def quantize_for(
-    deployment: Deployment, subject: Subject, prepared: Preparation, request: Request, scratch: Path
-) -> Outcome:
-    job = _Job(deployment, subject, prepared, request, scratch)
-    start = time.perf_counter()
-    verdict = job.strategy.judge(job.only()) if prepared.settled else job.strategy.run()
-    seconds = time.perf_counter() - start
-    if not prepared.settled and subject.layers:
-        verdict = job.check_rounding(job.check_mixing(verdict, seconds))
-        verdict = job.escalate(verdict)
-    trial = verdict.candidate.trial
-    run = Run(subject, request, prepared, deployment, job.search, job.methods, job.journal, verdict, seconds)
-    return Outcome(
-        build_report(run),
-        dump_allocation(trial.allocation, deployment.steps, job.recipe, deployment.target.name),
-        trial.path,
-    )
+class Quantizer:
+    """Searches for any goals on any of the request's targets. Searches that can share a preparation do."""
+
+    def __init__(self, subject: Subject, request: Request, scratch: Path) -> None:
+        self.subject, self.request, self.scratch = subject, request, scratch
+        self._prepared: dict[object, tuple[Subject, Preparation]] = {}
+        self._benches: dict[object, tuple[Bench, dict[object, Trial]]] = {}
+
+    def outcome(self, target: int) -> Outcome:
+        job = self._best(target, self.request.goals)
+        verdict = job.verdict
+        if not job.prepared.settled and self.subject.layers:
+            verdict = job.escalate(job.check_rounding(job.check_mixing(verdict, job.seconds)))
+        trial, deployment = verdict.candidate.trial, job.deployment
+        facts = job.subject, job.request, job.prepared, deployment, job.search, job.methods, job.journal
+        report = build_report(Run(*facts, verdict, job.seconds))
+        if not verdict.is_met:
+
+            def retry(goals: Goals) -> tuple[Budgeting, Verdict]:
+                again = self._best(target, goals)
+                return again.search, again.verdict
+
+            would_do, together = what_would_do(self.request.goals, (job.search, verdict), retry, self.request.deadline)
+            report = replace(report, would_do=would_do, would_do_together=together)
+        self._benches.clear()
+        allocation = dump_allocation(trial.allocation, deployment.steps, job.recipe, deployment.target.name)
+        return Outcome(report, allocation, trial.path)
+
+    def _best(self, target: int, goals: Goals) -> "_Job":
+        """A size budget that 8 bits meet should change nothing. One that is missed is worth a try without frills."""
+        request = replace(self.request, goals=goals)
+        if self._has_size_to_spare(goals):
+            job = self._searched(target, replace(request, goals=goals.with_size_to_spare()))
+            if job.verdict.is_met:
+                return job
+        job = self._searched(target, request)
+        if job.verdict.is_met or request.replay or not job.search.is_near_a_floor:
+            return job
+        lean = self._searched(target, replace(request, lean=True))
+        return min(job, lean, key=lambda x: x.verdict.shortfall)
+
+    def _has_size_to_spare(self, goals: Goals) -> bool:
+        if "bytes" not in goals.budgets or goals.minimize in ("bytes", "error") or goals.rewards_size:
+            return False
+        layers, size = self.subject.layers, self.subject.source.bytes
+        floats = sum({layer.weight: layer.array.nbytes for layer in layers}.values())
+        integers = sum(first.array.size for first, *_ in by_store(layers).values())
+        return not self.request.replay and size - floats + integers <= goals.budgets["bytes"].of(size)
+
+    def _searched(self, target: int, request: Request) -> "_Job":
+        goals, weight = request.goals, request.noise_weight
+        key = weight, goals.size_matters, bool(goals.budgets), goals.has_quality_goal, request.lean
+        if key not in self._prepared:
+            metric, cache = replace(self.subject.metric, noise_weight=weight), self.subject.cache.under(weight)
+            subject = replace(self.subject, metric=metric, cache=cache)
+            self._prepared[key] = subject, prepare_search(subject, request, self.scratch)
+        subject, prepared = self._prepared[key]
+        deployment, closely = prepared.deployments[target], "latency_ms" in goals.budgets
+        for bench, _ in self._benches.values():
+            bench.unload()
+        bench = Bench(subject, deployment.target, prepared.feed, self.scratch, prepared.recipe.compact, closely)
+        return _Job(deployment, subject, prepared, request, *self._benches.setdefault((key, closely), (bench, {})))
 
 
 class _Job:
     def __init__(
-        self, deployment: Deployment, subject: Subject, prepared: Preparation, request: Request, scratch: Path
+        self,
+        deployment: Deployment,
+        subject: Subject,
+        prepared: Preparation,
+        request: Request,
+        bench: Bench,
+        written: dict[object, Trial],
     ) -> None:
         self.deployment, self.subject, self.prepared, self.request = deployment, subject, prepared, request
         self.study, self.recipe, self.journal = prepared.study, prepared.recipe, copy.deepcopy(prepared.journal)
-        closely = "latency_ms" in request.goals.budgets
-        self.bench = Bench(subject, deployment.target, prepared.feed, scratch, self.recipe.compact, closely)
+        self.bench, self._written = bench, written
         self.menu = build_menu(self.study, deployment)
         self.methods = Methods(subject, self.study, deployment, self.menu, request)
         float_costs = {**deployment.costs.of_float_model, "bytes": subject.source.bytes}
         rivals = request.effort != "fast" or request.goals.size_matters  # at 8 bits, layers' errors add well enough
         self.search = Budgeting(self.menu, request.goals, float_costs, self._write, self.methods.chosen(), rivals)
         restricted = bool(request.restrictions.bits or request.replay) or request.search in ("uniform", "quide")
-        self.strategy = Strategy(self.search, subject.metric, restricted, request.deadline)
-
-    def only(self) -> Candidate:
-        return self.search.candidate(self.menu.problem.first)
+        self.strategy, start = Strategy(self.search, subject.metric, restricted, request.deadline), time.perf_counter()
+        if prepared.settled:
+            self.verdict = self.strategy.judge(self.search.candidate(self.menu.problem.first))
+        else:
+            self.verdict = self.strategy.run()
+        self.seconds = time.perf_counter() - start
 
     def check_mixing(self, verdict: Verdict, seconds: float) -> Verdict:
         """Against the best single format that takes no more bytes and time. That one is taken, if it errs less."""
@@ -118,6 +173,8 @@ class _Job:
 
     def _write(self, allocation: Allocation) -> Trial:
         """A stored recipe's learning and training are done again, however long they take."""
+        if (key := tuple(allocation.values())) in self._written:
+            return self._written[key]
         weights: Weights = self.study.encodings_for(allocation, self.deployment.steps, self.deployment.target)
         refinement = Refinement(self.subject, self.study, self.deployment, allocation)
         with suppress(Declined):  # the allocation was edited, and left nothing to learn
@@ -125,4 +182,5 @@ class _Job:
                 weights = refinement.learned(weights, self.recipe.learning, Deadline())[0]
             if self.recipe.training:
                 weights = refinement.retrained(weights, self.recipe.training)
-        return self.bench.write(self.study.base, allocation, weights, self.study.prices.ranges)
+        self._written[key] = self.bench.write(self.study.base, allocation, weights, self.study.prices.ranges)
+        return self._written[key]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from onnxmpq.formats import INT8
-from onnxmpq.goals import DROP, ERROR, Check, Goals, worst
+from onnxmpq.goals import Check, Goals
 from onnxmpq.graph.model import op, walk
 from onnxmpq.hardware.schema import Modelled
 from onnxmpq.hardware.target import Target
@@ -19,7 +19,7 @@ from onnxmpq.pipeline.layer_records import layer_records, memory_estimate
 from onnxmpq.pipeline.methods import Methods
 from onnxmpq.pipeline.preparation import Preparation
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.strategy import AIM, Verdict
+from onnxmpq.pipeline.strategy import Verdict
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.recovery.findings import findings
 from onnxmpq.report import records
@@ -77,7 +77,9 @@ def build_report(run: Run) -> records.Report:
         ),
         checks=[_checked(check, quality.samples) for check in run.verdict.checks],
         default_goal_relaxed=run.verdict.relaxed,
-        would_do=dict(_what_would_do(run.search, run.verdict)),
+        would_do={},
+        would_do_together=False,
+        out_of_reach=run.search.blocker,
         layers=layers,
         search=records.SearchRecord(
             method,
@@ -134,24 +136,6 @@ def _roofline(target: Target) -> records.Roofline | None:
     kernel = target.kernel("conv", INT8) or target.kernel("dense", INT8)
     tops = {"float": device.float_tops} | ({str(INT8): kernel.tops} if kernel and kernel.tops else {})
     return records.Roofline({name: 500 * peak for name, peak in tops.items()}, device.memory_gbps)  # a MAC is two
-
-
-def _what_would_do(search: Budgeting, verdict: Verdict) -> Iterator[tuple[str, float]]:
-    """A budget that cannot be met, with what was reached; else the goal that was, and an estimate of each budget
-    that the goal needs."""
-    candidate, missed = verdict.candidate, [check for check in verdict.checks if check.excess > 1]
-    if over := [check for check in missed if check.name == search.blocker]:
-        yield from ((check.name, check.value) for check in over)
-    elif missed:
-        price = candidate.predicted["error"] * AIM / worst(verdict.checks) ** (2 if verdict.relaxed else 1)
-        for quantity in search.goals.budgets:
-            if (least := search.exact.least(quantity, {"error": price})) < math.inf:
-                yield quantity, least + candidate.measured(quantity) - candidate.predicted[quantity]
-        quality = candidate.trial.validation
-        if any(check.name.startswith(DROP) for check in missed):
-            yield "drop", quality.drop
-        if any(not (check.is_resource or check.name.startswith(DROP)) for check in missed) and quality.error < math.inf:
-            yield ERROR, quality.error
 
 
 def _notes(run: Run) -> Iterator[str]:

@@ -31,6 +31,8 @@ class Request:
     real_reward: bool = False
     delta: float = DEFAULT_DELTA
     replay: AllocationFile | None = None
+    task_given: bool = False
+    lean: bool = False  # nothing is spent on accuracy that takes bytes or time, and every format is on offer
     seed: int = 0
     samples: int | None = None
     time_budget: str | float | None = None
@@ -54,6 +56,11 @@ class Request:
             may_know = (isinstance(costs, Modelled) and costs.energy) or (isinstance(costs, Tabled) and costs.csv)
             if self.goals.needs_energy and not may_know:
                 raise no_energy(target)
+
+    @property
+    def noise_weight(self) -> float:
+        recipe = self.replay and self.replay.recipe
+        return recipe.noise_weight if recipe else self.goals.noise_weight(self.task_given)
 
 
 def no_energy(target: Target) -> InputError:

@@ -41,13 +41,13 @@ def nearest_on(base: Calibrated, grids: Mapping[str, Grid], correct_bias: bool =
 
 
 def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) -> Encodings:
-    """Each part is a stage of its own, which a run that was killed does not repeat."""
-    sizes = {
-        store: sum(map(moment_bytes, x)) * _is_fitted(x)
-        for store, x in by_store(base.layers).items()
-        if grids.get(store)
-    }
-    parts = {cache.under(part): {store: grids[store] for store in part} for part in in_parts(sizes)}
+    """Each part is a stage of its own, which a run that was killed does not repeat.
+
+    A part's layers are all watched, whether or not they have a grid, so that no store's rounding depends on the others'.
+    """
+    sizes = {store: sum(map(moment_bytes, x)) * _is_fitted(x) for store, x in by_store(base.layers).items()}
+    wanted = (part for part in in_parts(sizes) if any(map(grids.get, part)))
+    parts = {cache.under(part): {store: grids.get(store, []) for store in part} for part in wanted}
     found = {stage: stage.read("rounding") for stage in parts}
     missing = [stage for stage in parts if found[stage] is None]
     job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)

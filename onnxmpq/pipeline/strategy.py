@@ -30,9 +30,14 @@ class Verdict:
     def is_met(self) -> bool:
         return worst(self.checks) <= 1
 
+    @property
+    def shortfall(self) -> tuple[float, float]:
+        """Less is nearer to being met: first in the budgets, and then in quality."""
+        return max(worst([check for check in self.checks if check.is_resource]), 1), max(worst(self.checks), 1)
+
     def can_replace(self, other: "Verdict") -> bool:
         """Whether it is met or, where `other` is not either, misses by no more."""
-        return worst(self.checks) <= max(worst(other.checks), 1)
+        return worst(self.checks) <= max(worst(other.checks), 1) and self.relaxed <= other.relaxed
 
 
 class Strategy:
@@ -116,7 +121,7 @@ class Strategy:
                 break
             else:
                 failed = min(failed, found.predicted["error"])
-            price = found.predicted["error"] * float(np.clip(0.95 * aim / max(excess, 1e-9), 0.1, 10))
+            price = (found.predicted["error"] or price) * float(np.clip(0.95 * aim / max(excess, 1e-9), 0.1, 10))
             if not passed < price < failed:
                 price = math.sqrt(passed * failed) if passed else 0.9 * failed
             if not 1.08 * passed < price < math.inf:

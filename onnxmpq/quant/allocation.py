@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Format
 from onnxmpq.graph.steps import Step
+from onnxmpq.hardware.schema import Conventions
 from onnxmpq.metrics import Task
 
 Allocation = Mapping[str, Format]  # by step; one without weights is in float, or in w8 with its activations' width
@@ -48,6 +49,9 @@ class Recipe(BaseModel):
     samples: int | None = None
     corrected: bool = False  # with nearest rounding, the biases make up for its mean effect
     glance: Annotated[int, Field(ge=1)] | None = None  # the samples of each kind that calibrate and price
+    unscaled: tuple[str, ...] = ()  # the layers that rescaling had to leave as they are
+    # The tensors that are watched decide which operators the runtime fuses, and so the last bits of their statistics.
+    calibrated_for: tuple[Conventions, ...] = ()  # every target of a run with several
     learning: Learning | None = None
     training: Training | None = None
 

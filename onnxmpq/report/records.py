@@ -161,6 +161,8 @@ class Report:
     checks: list[Checked]
     default_goal_relaxed: bool
     would_do: dict[str, float]  # by "bytes", "latency_ms" or "energy_mj", or by goal: "error" or "drop"
+    would_do_together: bool  # only all of those at once were met, and not each alone
+    out_of_reach: str | None  # a budget that the least costly of all the allocations on offer misses
     layers: list[LayerRecord]
     search: SearchRecord
     recovery: list[Recovery]

@@ -86,12 +86,12 @@ def attempts(report: Report) -> Rows:
 
 def caveats(report: Report) -> Iterator[str]:
     if report.default_goal_relaxed:
-        yield "The default goal is out of reach within the limits given."
+        yield "No file that was tried inside the limits given meets the default goal."
     for check in report.checks:
         if check.met and not check.confirmed:
             name, _, limit = _shown(check)
             reach = f"may be up to {check.upper:.2g}" if check.upper and check.upper < math.inf else "may be more"
-            more = f" By estimate, {check.samples_to_confirm:,} in --val-data would." * bool(check.samples_to_confirm)
+            more = f" By estimate, {needed:,} in --val-data would." if (needed := check.samples_to_confirm) else ""
             yield (
                 f"{report.samples['validation']} samples cannot confirm the goal: the {name} {reach}, "
                 f"against a limit of {limit}.{more}"
@@ -108,22 +108,30 @@ def summary(report: Report, markdown: bool = False) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def suggested(name: str, value: float) -> tuple[str, str]:
+    """The option for a budget or a goal, and `value` as it would be typed: rounded up, so that it still holds."""
+    if name in _BUDGETS:
+        return _BUDGETS[name][1], amount(name, value, upward=True).replace(" ", "")
+    return f"--max-{name}", rounded_up(value)
+
+
 def miss(report: Report) -> str:
     """What stood in the way, and which budget or goal would do."""
     missed = [check for check in report.checks if not check.met]
     sentences = [f"On {report.target}, {' and '.join(map(_shortfall, missed))}."]
-    for quantity, value in report.would_do.items():
-        if quantity not in _BUDGETS:
-            sentences.append(f"The nearest goal that was met is --max-{quantity} {rounded_up(value)}.")
-            continue
-        _, option, least = _BUDGETS[quantity]
-        budget = amount(quantity, value, upward=True)
-        if any(check.name == quantity for check in missed):
-            sentences.append(f"The {least} that can be reached is {budget} ({option} {budget.replace(' ', '')}).")
+    options = {name: " ".join(suggested(name, value)) for name, value in report.would_do.items()}
+    if report.would_do_together:
+        sentences.append(f"A search met them all with {' '.join(options.values())}.")
+    for name, option in () if report.would_do_together else options.items():
+        least = next((amount(name, x.value, upward=True) for x in missed if x.name == name == report.out_of_reach), "")
+        if name not in _BUDGETS:
+            sentences.append(f"The nearest goal that was met is {option}.")
+        elif least == amount(name, report.would_do[name], upward=True):
+            sentences.append(f"The {_BUDGETS[name][2]} that can be reached is {least} ({option}).")
         else:
-            sentences.append(f"By estimate, {option} {budget.replace(' ', '')} would do.")
-    if not report.would_do:
-        sentences.append("Allow more formats or a looser goal, or give more samples.")
+            sentences.append(f"A search met the other checks too with {option}.")
+    if not options:
+        sentences.append("No looser budget or goal that was tried is met. Allow more formats, or give more samples.")
     return plain(" ".join(sentences))
 
 
@@ -134,7 +142,7 @@ def markdown(report: Report) -> str:
         plain(miss(report), True) if report.status != "met" else "",
         summary(report, markdown=True),
         table(*checks(report), markdown=True) if report.checks else "",
-        f"    {plain(made.command)}",
+        f"    {made.command}",
         f"SHA-256 of the written model: `{made.model_sha256}`",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -156,7 +164,7 @@ def ticket(report: Report) -> str:
         table(*decisions(report), markdown=True, words=3),
         table(*attempts(report), markdown=True),
         "## To repeat the run",
-        f"    {plain(report.provenance.command)}",
+        f"    {report.provenance.command}",
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -31,7 +31,7 @@ def rounded_up(value: float) -> str:
 
 
 def speed_up(float_ms: float, latency_ms: float) -> str:
-    return f"{float_ms / max(latency_ms, 1e-9):.2f}×"
+    return f"{float_ms / latency_ms:.2f}×" if latency_ms > 0 else "–"
 
 
 def amount(quantity: str, value: float | None, upward: bool = False) -> str:

@@ -105,7 +105,7 @@ class _ProfiledModel(_CompiledModel):
         readings, self._readings = self._readings or [], None
         means = np.array([[x.real_time.total_seconds() * 1e3 for x in reading] for reading in readings]).T
         durations = np.diff(means * np.arange(1, len(readings) + 1), prepend=0)
-        ran = ((x, max(np.mean(uninterrupted(own)), 0)) for x, own in zip(readings[-1], durations, strict=True))
+        ran = ((x, np.mean(uninterrupted(own)).clip(0)) for x, own in zip(readings[-1], durations, strict=True))
         return [Kernel(x.node_name, x.node_type, float(ms)) for x, ms in ran if x.real_time]
 
 

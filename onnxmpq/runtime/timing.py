@@ -67,6 +67,13 @@ class Timing:
     latency_ms: float
     noise: float  # how far the ratio of the two may be off, as a share of it
 
+    @classmethod
+    def pooled(cls, timings: Sequence["Timing"]) -> "Timing":
+        """Of the same two files, loaded anew each time. Where their weights land in memory moves them by percents."""
+        ratios = np.array([x.latency_ms / x.float_ms for x in timings])
+        ratio, float_ms = float(np.median(ratios)), float(np.median([x.float_ms for x in timings]))
+        return cls(float_ms, ratio * float_ms, max(1 - float(ratios.min()) / ratio, *(x.noise for x in timings)))
+
 
 def time_against(source: Runner, candidate: Runner, feed: Feed, closely: bool) -> Timing:
     """A budget is worth timing `closely`; to tell faster from slower takes less."""

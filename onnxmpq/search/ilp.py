@@ -53,9 +53,17 @@ def solve(
     if start is not None:
         solver.setSolution(options, everyone[:options], np.isin(everyone[:options], start).astype(float))
     solver.run()
-    if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
+    if not _has_answer(solver) and solver.getModelStatus() == highspy.HighsModelStatus.kSolutionLimit:
+        solver.setOptionValue("mip_max_nodes", 2**30)  # to run out of nodes does not show that there is no answer
+        solver.setOptionValue("mip_max_improving_sols", 1)
+        solver.run()
+    if not _has_answer(solver):
         return start
     return np.flatnonzero(np.array(solver.getSolution().col_value[:options]) > 0.5)
+
+
+def _has_answer(solver: highspy.Highs) -> bool:
+    return bool(solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible)
 
 
 def _structure(problem: Problem) -> Iterator[Row]:

@@ -158,3 +158,9 @@ def test_the_fit_is_the_best_non_negative_one(rows):
         found = non_negative_fit(a, b)
         assert found.min() >= 0
         assert np.linalg.norm(a @ found - b) == pytest.approx(nnls(a, b)[1], abs=1e-9)
+
+
+def test_a_time_that_was_not_resolved_gives_no_ratio(tmp_path):
+    target = listed(tmp_path, CSV.replace("1.5", "0"))
+    layer = onnxmpq.quantize(mlp(), inputs_for(mlp(), 32), target=target, max_error=1).report.layers[0]
+    assert (layer.format, layer.reason) == ("w8a8", "its time is too short to resolve")

@@ -4,7 +4,7 @@ from graphs import cnn, in_formats, inputs_for, loaded, run, sqnr_db, transforme
 import onnxmpq
 from onnxmpq import InputError
 from onnxmpq.hardware.rules import broken_rules
-from onnxmpq.hardware.target import built_in_targets, load_target, target_file
+from onnxmpq.hardware.target import built_in_targets, load_target, load_targets, target_file
 
 
 @pytest.mark.parametrize("source", [cnn, transformer])
@@ -53,3 +53,22 @@ def test_a_graph_that_breaks_a_rule_is_not_written(tmp_path):
     with pytest.raises(InputError, match="the opset is at most 15"):
         onnxmpq.quantize(cnn(), inputs_for(cnn(), 16), target=target, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("typed", "name"), [("CPU", "cpu"), ("Jetson_Orin", "jetson-orin")])
+def test_a_built_in_name_as_people_type_it(typed, name):
+    assert load_target(typed).name == name
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        (["qualcomm-htp"], {"provider": "X"}),
+        (["openvino"], {"provider": "X"}),
+        (["ethos-u", "bitfusion"], {"threads": 2}),
+    ],
+)
+def test_a_setting_that_no_target_would_use_is_refused(names, options):
+    with pytest.raises(InputError, match=f"--{next(iter(options))} is for"):
+        load_targets(names, **options)
+    assert load_targets([*names, "cpu"], **options)[-1].costs.model_dump().items() >= options.items()

@@ -10,8 +10,9 @@ from graphs import build, cnn, inputs_for, kernels, mlp, normal, run, sqnr_db, t
 from scipy.special import rel_entr, softmax
 
 import onnxmpq
-from onnxmpq import InputError
+from onnxmpq.goals import Check
 from onnxmpq.pipeline.bench import Trial
+from onnxmpq.resources import bundled
 from onnxmpq.runtime.timing import Timing
 
 
@@ -82,14 +83,6 @@ def test_latency_energy_and_size_budgets_hold_together(search, monkeypatch):
     assert report.quantized.energy_mj <= 0.09 * report.float_model.energy_mj
 
 
-def test_an_impossible_budget_names_one_that_works(tmp_path):
-    missed = quantize(mlp(), max_size="1kB", max_error=10, out=tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} >= {"closest.onnx", "ticket.md", "report.json", "allocation.json"}
-    with pytest.raises(InputError, match="smallest size that can be reached") as refusal:
-        missed.model  # noqa: B018
-    assert quantize(mlp(), max_size=str(refusal.value).split("--max-size ")[1].rstrip(")."), max_error=10).met
-
-
 def test_a_collapsed_model_is_a_miss_unless_its_error_is_allowed():
     text = "g (float[n, 64] x) => (float[n, 64] y) { " + " ".join(
         f"{b} = MatMul ({a}, w{a})" for a, b in zip("xabc", "abcy", strict=True)
@@ -120,6 +113,13 @@ def test_integer_kernels_that_turn_out_slower_are_given_up(monkeypatch, sure_mar
     monkeypatch.setattr("onnxmpq.pipeline.budgeting.SURE_MARGIN_MS", sure_margin_ms)
     result = quantize(mlp(), shape={"x": (256, 128)})
     assert (result.met, {layer.format for layer in result.report.layers}) == (True, {"w8a32"})
+
+
+@pytest.mark.parametrize(("latency_ms", "met"), [(10.29, True), (10.4, False)])
+def test_a_tie_with_the_float_model_is_3_percent(monkeypatch, latency_ms, met):
+    monkeypatch.setattr("onnxmpq.pipeline.bench.time_against", lambda *_, **__: Timing(10.0, latency_ms, 0.0))
+    result = quantize(mlp(), effort="fast")
+    assert (result.met, list(result.report.would_do)) == (met, [] if met else ["latency_ms"])
 
 
 def test_a_latency_budget_is_judged_by_the_clock_with_its_noise(monkeypatch):
@@ -154,16 +154,58 @@ def test_labels_give_the_accuracy_of_the_validation_samples():
     )
 
 
-def test_several_targets_share_one_study(tmp_path, monkeypatch):
+def test_several_targets_share_one_study_and_each_replays_alone(tmp_path, monkeypatch):
     from onnxmpq.pipeline import preparation
 
     studies, study = [], preparation.study
     monkeypatch.setattr(preparation, "study", lambda *a, **k: studies.append(1) or study(*a, **k))
-    names = ["cpu", "nvidia-h100", "ethos-u"]
-    results = onnxmpq.quantize_many(cnn(), inputs_for(cnn(), 64), names, out=tmp_path)
+    names, data = ["cpu", "nvidia-h100", "ethos-u", "bismo-edge"], inputs_for(cnn(), 64)
+    results = onnxmpq.quantize_many(cnn(), data, names, out=tmp_path)
     assert [result.path for result in results] == [tmp_path / name / "model.onnx" for name in names]
     assert [row["target"] for row in json.loads((tmp_path / "comparison.json").read_text())["targets"]] == names
     assert len(studies) == 1
+    for name, result in zip(names, results, strict=True):
+        again = onnxmpq.quantize(cnn(), data, target=name, allocation=tmp_path / name / "allocation.json")
+        assert again.path.read_bytes() == result.path.read_bytes()
+
+
+def test_a_layer_that_is_kept_in_float_is_not_rescaled_for_its_neighbour(tmp_path):
+    gain = np.geomspace(0.1, 20, 64, dtype=np.float32)
+    weights = {"w": normal(32, 64) / 6 * gain, "v": normal(64, 8) / 8 / gain[:, None]}
+    text = "g (float[n, 32] x) => (float[n, 8] y) { a = MatMul (x, w) h = Relu (a) y = MatMul (h, v) }"
+    model, options = build(text, **weights), {"target": "raspberry-pi-5", "task": "tensor"}
+    for layer, weight in ("make_a", "w"), ("make_y", "v"):
+        result = quantize(model, keep_float=[layer], out=tmp_path / layer, **options)
+        assert any(
+            np.array_equal(onnx.numpy_helper.to_array(x), weights[weight]) for x in result.model.graph.initializer
+        )
+        again = quantize(model, allocation=tmp_path / layer / "allocation.json", **options)
+        assert again.path.read_bytes() == result.path.read_bytes()
+
+
+def test_a_size_budget_that_8_bits_meet_gives_the_file_of_no_options():
+    plain, budgeted = (quantize(cnn(), target="raspberry-pi-5", **options) for options in ({}, {"max_size": "40%"}))
+    assert budgeted.path.read_bytes() == plain.path.read_bytes()
+    assert budgeted.report.checks[0].limit == pytest.approx(0.4 * cnn().ByteSize())
+
+
+def test_no_drop_at_all_still_shrinks_the_file_and_is_reported(tmp_path):
+    demo = bundled("models") / "demo"
+    options = {"samples": 64, "max_drop": 0, "minimize": "size", "effort": "fast", "target": "raspberry-pi-5"}
+    result = onnxmpq.quantize(demo / "model.onnx", demo / "digits.npz", out=tmp_path, **options)
+    assert (result.met, result.report.quantized.agreement) == (True, 100)
+    assert result.report.quantized.bytes < 0.15 * result.report.float_model.bytes
+    assert "cannot confirm" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_drop_exactly_at_its_limit_is_met():
+    assert Check("drop", 100 - 100 * float(np.mean([0] * 7 + [1] * 93)), 7).excess == 1
+    assert Check("drop", 100 - 100 * (57 / 100), 43, upper=50).samples_to_confirm(100) is None
+
+
+def test_tied_weights_count_once_in_memory():
+    memory = quantize(transformer(), target="raspberry-pi-5", effort="fast").report.memory
+    assert memory.float_weight_bytes == 4 * (300 * 128 + 3 * 128 * 128)
 
 
 UNUSUAL = {

@@ -50,7 +50,7 @@ def test_a_rounding_does_not_depend_on_which_other_grids_are_wanted():
 def test_compensation_lowers_the_held_out_error_of_every_kind_of_convolution(subject_of):
     subject = subject_of(cnn())
     base, wanted = (
-        Calibration(subject, [load_target("cpu")]).plain,
+        Calibration(subject, [load_target("cpu").graph]).plain,
         Wanted({x.store: {Grid(3)} for x in subject.layers}),
     )
     nearest, compensated = (study(subject, base, wanted, how).prices.weights for how in ("plain", "compensated"))
@@ -73,7 +73,7 @@ def test_any_rescaling_of_the_groups_leaves_the_function_unchanged(subject_of, s
 
 def test_rescaled_statistics_are_those_of_the_rescaled_model(subject_of):
     subject = subject_of(transformer(), 32)
-    base = Calibration(subject, [load_target("cpu")]).rescaled(8)
+    base = Calibration(subject, [load_target("cpu").graph]).rescaled(8)
     for name, seen in calibrate(base.model, {x.input: -1 for x in base.layers[1:]}, subject.samples.calibration)[
         0
     ].items():

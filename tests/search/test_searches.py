@@ -57,6 +57,17 @@ def test_the_searches_agree_with_enumeration(seed):
     assert by_hand(problem, evolved)[objective] == pytest.approx(min(inside))
 
 
+def test_running_out_of_nodes_is_not_taken_for_having_no_answer(monkeypatch):
+    """The limits leave room for one planted choice, and hardly any other."""
+    monkeypatch.setattr("onnxmpq.search.ilp.MAX_NODES", 0)
+    rng = np.random.default_rng(0)
+    size = rng.integers(1, 1000, 30).astype(float)
+    problem = Problem(np.repeat(np.arange(10), 3), {"error": rng.random(30), "bytes": size, "latency_ms": 1000 - size})
+    planted = problem.totals(problem.first + rng.integers(3, size=10))
+    limits = {name: float(planted[name]) for name in QUANTITIES[1:]}
+    assert problem.totals(solve(problem, "error", limits, gap=0.01))["bytes"] == planted["bytes"]
+
+
 def worked_example():
     """EvoQ's four layers, each with the options 2, 4 and 8 bits."""
     error = np.array([[1.5, 0.3, 0], [0.2, 0.04, 0], [0.22, 0.05, 0], [1.6, 0.35, 0]])
