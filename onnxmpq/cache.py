@@ -1,7 +1,7 @@
 """Finished stages, on disk, under the hash of all that decided them. A run that was killed resumes from here.
 
-An entry is one file: its arrays, then a JSON tree that says where they are, then that tree's length. Nothing is
-pickled, and arrays are mapped and not read.
+An entry is one file: its arrays, then a JSON tree that says where they are, then that tree's length, then a
+checksum of all that. Nothing is pickled, and arrays are mapped and not loaded.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,11 +19,12 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from onnxmpq import memory
+from onnxmpq import memory, scratch
 from onnxmpq.hashing import files_sha256
 
 T = TypeVar("T")
-SUFFIX, PARTIAL = ".stage", ".stage-part"
+SUFFIX = ".stage"
+CHECKSUM_BYTES, BLOCK_BYTES = 4, 1 << 20
 DEFAULT_BYTES = 10_000_000_000
 
 
@@ -46,7 +47,8 @@ class Cache:
         """None if there is no such entry, or it is damaged."""
         if self.folder:
             with suppress(OSError, ValueError, LookupError, TypeError):
-                return _read(self.folder / self._file(name))
+                if _is_intact(path := self.folder / self._file(name)):
+                    return _read(path)
         return None
 
     def write(self, name: str, value: T) -> T:
@@ -63,18 +65,17 @@ class Cache:
 
     def _write(self, path: Path, value: object) -> None:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        handle, name = tempfile.mkstemp(PARTIAL, dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
+        with scratch.Folder(inside=path.parent) as stage:
+            (part := stage / "part").touch(0o600)
+            with part.open("r+b") as file:
                 tree = json.dumps(_encoded(value, file)).encode()
                 file.write(tree + len(tree).to_bytes(8))
-            Path(name).replace(path)
-        finally:
-            Path(name).unlink(missing_ok=True)
+                file.write(_checksum(file, file.tell()))
+            part.replace(path)
 
     def _trim(self, folder: Path) -> None:
         """The entries that were used longest ago go first."""
-        entries = [(path.stat(), path) for path in folder.iterdir() if path.suffix in (SUFFIX, PARTIAL)]
+        entries = [(path.stat(), path) for path in folder.iterdir() if path.suffix.startswith(SUFFIX)]
         room = self.limit
         for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
             room -= stat.st_size
@@ -88,9 +89,24 @@ def _code() -> tuple[str, ...]:
     return files_sha256(Path(__file__).parent.rglob("*.py")), *map(version, ("numpy", "onnx", "onnxruntime"))
 
 
+def _checksum(file: IO[bytes], length: int) -> bytes:
+    """Of the first `length` bytes, after which the file is left. CRC-32 finds accidents, and is as fast as a disk."""
+    file.seek(0)
+    crc = 0
+    for start in range(0, length, BLOCK_BYTES):
+        crc = zlib.crc32(file.read(min(BLOCK_BYTES, length - start)), crc)
+    return crc.to_bytes(CHECKSUM_BYTES)
+
+
+def _is_intact(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _checksum(file, file.seek(0, os.SEEK_END) - CHECKSUM_BYTES) == file.read()
+
+
 def _read(path: Path) -> Any:
     map_ = memory.mapped(path)
-    value = _decoded(json.loads(map_[-8 - int.from_bytes(map_[-8:]) : -8]), map_)
+    end = len(map_) - CHECKSUM_BYTES - 8
+    value = _decoded(json.loads(map_[end - int.from_bytes(map_[end : end + 8]) : end]), map_)
     os.utime(path)
     return value
 

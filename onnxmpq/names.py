@@ -1,5 +1,6 @@
 """What the files of a result are called, and what a target or a release may be called."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,3 +19,8 @@ MAX_LENGTH = 100
 def named_after(file: Path) -> str:
     """A name that is safe as a folder's."""
     return re.sub(r"^\W|[^\w.+-]", "_", file.stem)[:MAX_LENGTH]
+
+
+def readable(name: str) -> str:
+    """A file's name as Unicode text: any byte of it that is not UTF-8 becomes U+FFFD."""
+    return os.fsencode(name).decode(errors="replace")

@@ -151,11 +151,11 @@ def profile(
     with scratch_folder(path.parent) as scratch:
         name = named_after(path)
         profiled = inspection.profile((open_model(model, scratch) for model in models), base, shape or {}, name)
-    folder.write_texts(path.parent, {path.name: profiled.to_toml()})
+    folder.write(path.parent, {path.name: profiled.to_toml().encode()})
     return path
 
 
 def _saved(found: Document, out: PathLike | None) -> Document:
     if out is not None:
-        folder.write_texts(Path(out), found.files())
+        folder.write(Path(out), found.files())
     return found

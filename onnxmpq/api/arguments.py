@@ -1,7 +1,6 @@
 """What the API's functions share: checks of their arguments, and a place to work in."""
 
 import os
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, get_args
 
 import platformdirs
 
+from onnxmpq import scratch
 from onnxmpq.cache import DEFAULT_BYTES, Cache
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Budget
@@ -22,8 +22,8 @@ WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 def scratch_folder(out: PathLike | None = None) -> Iterator[Path]:
     if out is not None:
         folder.check_folder(Path(out))
-    with tempfile.TemporaryDirectory(prefix="onnxmpq-", ignore_cleanup_errors=True) as name:
-        yield Path(name)
+    with scratch.Folder() as path:
+        yield path
 
 
 def open_cache(cache: bool | PathLike, size: str | int | None) -> Cache:

@@ -1,9 +1,10 @@
 """The main job, from its options to the files in place."""
 
+import logging
 import os
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -13,7 +14,7 @@ from onnxmpq import names
 from onnxmpq.api.arguments import PathLike, open_cache, scratch_folder
 from onnxmpq.api.options import Options, request_for
 from onnxmpq.data.dataset import Data, Dataset
-from onnxmpq.errors import InputError
+from onnxmpq.errors import InputError, first_line
 from onnxmpq.graph.load import Source
 from onnxmpq.hardware.target import TargetLike
 from onnxmpq.pipeline.preparation import prepare_search
@@ -27,8 +28,11 @@ from onnxmpq.report.records import Report, document, to_json
 from onnxmpq.report.text import comparison
 from onnxmpq.resources import bundled
 from onnxmpq.runtime.cluster import on_cluster
+from onnxmpq.scratch import Folder
 
 COMPARED = ("target", "status", "task", "latency_source", "float", "quantized")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Result:
     report: Report
     path: Path  # of model.onnx; of closest.onnx if the run missed
     release: Release | None = None  # in the registry, if one was given and the run met its goals
+    release_error: str | None = None  # why the registry did not take it after all
     _keep: object = field(default=None, repr=False)
 
     @property
@@ -75,28 +80,33 @@ def quantize_many(
 ) -> list[Result]:
     """`quantize` for each target, in a folder each. They share the calibration, the rounding and the prices."""
     request, out, several = request_for(model, data, targets, options), options.get("out"), len(targets) > 1
-    keep = None if out is not None else tempfile.TemporaryDirectory(prefix="onnxmpq-")
-    root = Path(keep.name if keep else out or ".")
+    keep = None if out is not None else Folder()
+    root = keep.path if keep else Path(out or ".")
     folders = [root / target.name if several else root for target in request.targets]
     registry = open_registry(place, writing=True) if (place := options.get("registry")) else None
     name = checked_name(options.get("name") or default_name(model)) if registry else ""
+    release_names = [f"{name}-{target.name}" if several else name for target in request.targets]
 
-    with scratch_folder() as scratch, on_cluster(options.get("cluster")):
+    with scratch_folder(out) as scratch, on_cluster(options.get("cluster")):
         source, results = open_model(model, scratch), []
-        for path in folders:
+        for path, name in zip(folders, release_names, strict=True):
             folder.check_folder(path, source.files)
+            if registry:
+                registry.check_writable(name)
         subject = _subject(source, data, request, options)
         prepared = prepare_search(subject, request, scratch)
-        for deployment, path in zip(prepared.deployments, folders, strict=True):
+        for deployment, path, name in zip(prepared.deployments, folders, release_names, strict=True):
             outcome = quantize_for(deployment, subject, prepared, request, scratch)
-            met, texts = outcome.report.status == "met", _texts(outcome, paged=out is not None or bool(registry))
-            written, full_name = folder.write_result(path, outcome.model, met, texts), name + f"-{path.name}" * several
-            fused = not deployment.target.needs_unfused_reference
-            released = release(registry, full_name, outcome.model, source, texts, fused) if registry and met else None
-            results.append(Result(outcome.report, written, released, keep))
+            texts = _texts(outcome, paged=out is not None or bool(registry))
+            result = Result(outcome.report, folder.write_result(path, _model_files(outcome) | texts), _keep=keep)
+            if registry and result.met:
+                fused = not deployment.target.needs_unfused_reference
+                result = _released(result, partial(release, registry, name, outcome.model, source, texts, fused))
+            results.append(result)
     if several and out is not None:
         found = compared(results)
-        folder.write_texts(root, found.files() | {"comparison.md": comparison(found, markdown=True) + "\n"})
+        table = pages.drawn("comparison.md", lambda: comparison(found, markdown=True) + "\n")
+        folder.write(root, found.files() | {"comparison.md": table})
     return results
 
 
@@ -128,9 +138,26 @@ def _subject(source: Source, data: Data, request: Request, options: Options) -> 
     )
 
 
-def _texts(outcome: Outcome, paged: bool) -> dict[str, str]:
+def _model_files(outcome: Outcome) -> dict[str, Path]:
+    """Any external data keeps the name that the model knows it by."""
+    name = names.MODEL if outcome.report.status == "met" else names.CLOSEST
+    return {name if file == outcome.model else file.name: file for file in outcome.model.parent.iterdir()}
+
+
+def _texts(outcome: Outcome, paged: bool) -> dict[str, bytes]:
     """Drawing the page takes a second or two, which is not spent on a folder that nobody asked for."""
     report = outcome.report
-    texts = {names.REPORT: to_json(report.to_dict()), names.ALLOCATION: outcome.allocation}
-    texts |= {names.PAGE: pages.render("report", report), names.SUMMARY: verdict.markdown(report)} if paged else {}
-    return texts if report.status == "met" else texts | {names.TICKET: verdict.ticket(report)}
+    views: dict[str, Callable[[Report], str]] = {} if report.status == "met" else {names.TICKET: verdict.ticket}
+    views |= {names.PAGE: partial(pages.render, "report"), names.SUMMARY: verdict.markdown} if paged else {}
+    texts = {name: text for name, view in views.items() if (text := pages.drawn(name, partial(view, report)))}
+    return texts | {names.REPORT: to_json(report.to_dict()).encode(), names.ALLOCATION: outcome.allocation.encode()}
+
+
+def _released(result: Result, add: Callable[[], Release]) -> Result:
+    """A registry's client may raise anything, and the finished model must still reach the caller."""
+    try:
+        return replace(result, release=add())
+    except Exception as error:
+        cause = str(error) if isinstance(error, InputError) else first_line(error)
+        log.warning("The result for %s was not released: %s", result.report.target, cause)
+        return replace(result, release_error=cause)

@@ -2,20 +2,20 @@
 
 import itertools
 import json
+import logging
 import math
 import os
-import shutil
 import urllib.request
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 from onnxmpq.api.arguments import PathLike, scratch_folder
 from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
-from onnxmpq.names import MODEL, TEXTS
 from onnxmpq.pipeline.audit import audit as audit_one
 from onnxmpq.pipeline.subject import DEFAULT_SAMPLES
 from onnxmpq.registry import Release, find, open_registry
@@ -26,11 +26,18 @@ from onnxmpq.report.records import document
 
 WEBHOOK_SECONDS = 20
 
+log = logging.getLogger(__name__)
+
 
 def list_releases(registry: PathLike) -> list[Release]:
-    """Every version of every model, by name and then by version."""
-    store = open_registry(registry)
-    return [store.read(name, version) for name, version in store.versions()]
+    """Every version of every model, by name and then by version. One that cannot be read gets a warning instead."""
+    store, found = open_registry(registry), []
+    for name, version in store.versions():
+        try:
+            found.append(store.read(name, version))
+        except Damaged as error:
+            log.warning("%s", error)
+    return found
 
 
 def show_release(registry: PathLike, name: str) -> Release:
@@ -43,14 +50,21 @@ def get_release(registry: PathLike, name: str, out: PathLike) -> Path:
     """Copy a release's model and reports into `out`, once their hashes are checked. Returns the model's path."""
     store = open_registry(registry)
     release = store.read(*find(store, name)[-1])
-    with store.files(release) as files, scratch_folder() as scratch:
+    with store.files(release) as files:
         folder.check_folder(Path(out), {(files / name).resolve() for name in release.files})
         if changed := release.changed_files(files):
             raise Damaged(f"{release} is not as released: {', '.join(changed)} changed. Restore it, or release anew.")
-        for file in files.glob(f"{MODEL}*"):
-            shutil.copyfile(file, scratch / file.name)
-        texts = {name: (files / name).read_text("utf-8") for name in TEXTS if name in release.files}
-        return folder.write_result(Path(out), scratch / MODEL, True, texts)
+        if added := release.added_files(files):
+            log.warning("Added to %s since its release, and not copied: %s.", release, ", ".join(added))
+        return folder.write_result(Path(out), {x: files / x for x in folder.RESULT_FILES if x in release.files})
+
+
+def retire_release(registry: PathLike, name: str) -> list[str]:
+    """Take NAME:VERSION, or every version of NAME, out of the list and the audits. No file is deleted."""
+    store = open_registry(registry)
+    for version in (versions := find(store, name)):
+        store.retire(*version)
+    return [f"{name}:{number}" for name, number in versions]
 
 
 def audit(
@@ -97,13 +111,22 @@ def _own(given: Any, name: str, default: Any) -> Any:
     return next((entry for entry in sorted(Path(given).iterdir()) if name in (entry.name, entry.stem)), default)
 
 
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with a GET, and drop the alert. Nor should findings go where the user did not say."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
 def _post(url: str, found: Document) -> str:
     """How it went, without the address, which is often a secret. Chat services show the "text"."""
     lines = [f"{x['name']}:{x['version']} {x['status']}" for x in found["models"] if x["status"] != "ok"]
     body = json.dumps({"text": f"onnxmpq audit: {', '.join(lines)}", **found}).encode()
     try:
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=WEBHOOK_SECONDS):
+        with urllib.request.build_opener(_NoRedirects).open(request, timeout=WEBHOOK_SECONDS):
             return "sent"
+    except HTTPError as error:
+        return f"failed: it answered {error.code}{', a redirect, which is not followed' * (error.code < 400)}"
     except (OSError, ValueError, HTTPException) as error:
         return f"failed: {getattr(error, 'reason', type(error).__name__)}"

@@ -1,6 +1,7 @@
 """The commands. Each imports the numerical libraries only when it runs, so that `--help` answers at once."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +9,8 @@ import click
 
 import onnxmpq
 from onnxmpq.cli import options, releases
-from onnxmpq.cli.terminal import MISSED, Commands, show
-from onnxmpq.names import PAGE, TICKET
+from onnxmpq.cli.terminal import MISSED, BadInput, Commands, show, worded
+from onnxmpq.names import PAGE, REPORT, TICKET
 
 if TYPE_CHECKING:
     from onnxmpq.api import Result
@@ -259,11 +260,16 @@ def _show(results: Sequence["Result"]) -> None:
     from onnxmpq.report import verdict
 
     for result in results:
+        page = f"The report is {path}\n" if (path := result.path.with_name(PAGE)).exists() else ""
         released = f"Released {result.release}\n" if result.release else ""
-        click.echo(f"{result}\n\nWrote {result.path}\nThe report is {result.path.with_name(PAGE)}\n{released}")
+        click.echo(f"{worded(result.__str__)}\n\nWrote {result.path}\n{page}{released}")
     if len(results) > 1:
         show(compared(results))
-    if missed := [result for result in results if not result.met]:
-        for result in missed:
-            click.echo(f"Missed. {verdict.miss(result.report)} See {result.path.with_name(TICKET)}.", err=True)
+    for result in (missed := [result for result in results if not result.met]):
+        ticket = result.path.with_name(TICKET)
+        details = ticket if ticket.exists() else ticket.with_name(REPORT)
+        click.echo(f"Missed. {worded(partial(verdict.miss, result.report))} See {details}.", err=True)
+    if unreleased := [str(result.path) for result in results if result.release_error]:
+        raise BadInput(f"Written, but not released: {', '.join(unreleased)}. Mend the registry, and run again.")
+    if missed:
         raise SystemExit(MISSED)

@@ -21,7 +21,7 @@ release = click.argument("name", metavar="NAME[:VERSION]")
 
 @click.group()
 def registry() -> None:
-    """List, show and fetch released models.
+    """List, show, fetch and retire released models.
 
     \b
     onnxmpq quantize model.onnx --data inputs.npz --registry releases --name digits
@@ -57,6 +57,14 @@ def get(**given: Any) -> None:
     click.echo(f"Wrote {onnxmpq.get_release(**given)}")
 
 
+@registry.command()
+@release
+@place
+def retire(**given: Any) -> None:
+    """Take a version out of the list and the audits. Without a version, all of them. No file is deleted."""
+    click.echo(f"Retired {', '.join(onnxmpq.retire_release(**given))}")
+
+
 @click.command()
 @place
 @options.data
@@ -68,7 +76,7 @@ def get(**given: Any) -> None:
 @options.as_json
 @options.config
 def audit(as_json: bool, **given: Any) -> None:
-    """Check every released model again, on fresh data. Exits with 3 on a drift or a changed file.
+    """Check every released model again, on fresh data. Exits with 3 on a drift, or a changed or deleted release.
 
     \b
     onnxmpq audit --registry releases --data fresh.npz

@@ -1,10 +1,12 @@
-"""Progress on standard error, and exit codes."""
+"""Progress and warnings on standard error, and exit codes."""
 
 import io
 import json
+import logging
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import click
@@ -12,7 +14,8 @@ import click
 from onnxmpq import progress
 from onnxmpq.errors import InputError
 
-MISSED, INTERRUPTED, TERMINATED = 3, 130, 143
+MISSED, INTERRUPTED, SIGNALLED = 3, 130, 128
+ENDINGS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
 
 
 class BadInput(click.ClickException):
@@ -25,8 +28,13 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no σ, nor most names in a model
-        token = progress.display.set(_bar if sys.stderr.isatty() else None)
-        earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # so that temporary files go too
+        undo, log = ExitStack(), logging.getLogger("onnxmpq")
+        undo.callback(progress.display.reset, progress.display.set(_bar if sys.stderr.isatty() else None))
+        log.addHandler(handler := logging.StreamHandler())
+        undo.callback(log.removeHandler, handler)
+        for ending in ENDINGS:  # an orderly exit removes the temporary files
+            if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+                undo.callback(signal.signal, ending, signal.signal(ending, lambda x, _: sys.exit(SIGNALLED + x)))
         try:
             return super().invoke(ctx)
         except InputError as error:
@@ -44,12 +52,18 @@ class Commands(click.Group):
         except MemoryError as error:
             raise BadInput("This machine ran out of memory. Use smaller inputs, or a machine with more.") from error
         finally:
-            progress.display.reset(token)
-            signal.signal(signal.SIGTERM, earlier)
+            undo.close()
 
 
 def show(found: Mapping[str, Any], as_json: bool = False) -> None:
-    click.echo(json.dumps(found, indent=1) if as_json else str(found))
+    click.echo(json.dumps(found, indent=1) if as_json else worded(found.__str__) or json.dumps(found, indent=1))
+
+
+def worded(describe: Callable[[], str]) -> str:
+    """Empty if it cannot be put in words, which must not hide what was written or change the exit status."""
+    from onnxmpq.report.pages import drawn
+
+    return (drawn("The summary", describe) or b"").decode()
 
 
 def _bar(items: Iterable[Any], label: str, total: int) -> Iterator[Any]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from onnxmpq.data.dataset import Dataset
 from onnxmpq.errors import InputError
+from onnxmpq.names import MODEL
 from onnxmpq.pipeline.reference import judge
 from onnxmpq.pipeline.subject import open_model, prepare
 from onnxmpq.registry.drift import drifts
 from onnxmpq.registry.releases import Damaged, Registry
-from onnxmpq.report.folder import MODEL
 
 
 def audit(
@@ -32,8 +32,12 @@ def audit(
     try:
         release = registry.read(name, version)
         with registry.files(release) as folder:
-            if changed := release.changed_files(folder):
-                return outcome("changed", f"missing, or not as released: {', '.join(changed)}")
+            faults = {
+                "missing, or not as released": release.changed_files(folder),
+                "added": release.added_files(folder),
+            }
+            if listed := [f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names]:
+                return outcome("changed", "; ".join(listed))
             source = open_model(folder / release.source, scratch)
             subject = prepare(source, dataset, task=release.task, samples=samples, hold_out=False)
             session = subject.reference.open(folder / MODEL, release.fused)

@@ -1,7 +1,7 @@
 """What a release holds, and what a registry does."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Protocol, Self
 
@@ -60,11 +60,20 @@ class Release(BaseModel):
 
     def changed_files(self, folder: Path) -> list[str]:
         """Those that are missing from `folder`, or are not what was released."""
-        return [
+        changed = [
             name
             for name, sha256 in self.files.items()
             if not (folder / name).is_file() or files_sha256([folder / name]) != sha256
         ]
+        with suppress(OSError, Damaged):  # a registry may hold its own record beside the file
+            if self.parse((folder / MANIFEST).read_text("utf-8", "replace"), self.name, self.version) == self:
+                return changed
+        return [*changed, MANIFEST]
+
+    def added_files(self, folder: Path) -> list[str]:
+        """Those in `folder` that are no part of the release."""
+        found = {x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_symlink() or not x.is_dir()}
+        return sorted(found - {*self.files, MANIFEST})
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}"
@@ -73,15 +82,27 @@ class Release(BaseModel):
 class Damaged(InputError):
     """A release is not what it was."""
 
+    @classmethod
+    def deleted(cls, name: str, version: int) -> Self:
+        return cls(
+            f"{name}:{version} was deleted. Restore it, or accept that with `onnxmpq registry retire {name}:{version}`."
+        )
+
 
 class Registry(Protocol):
+    def check_writable(self, name: str) -> None:
+        """Refuse, before the work starts, if a version of `name` could not be added."""
+
     def add(self, name: str, fill: Callable[[Path], Release]) -> Release:
         """Store the next version of `name`, whole or not at all. `fill` writes its files into an empty folder."""
 
     def versions(self) -> list[tuple[str, int]]:
-        """Every name with each of its versions, in order."""
+        """Every name with each version that was issued and not retired, in order. Some may have been deleted."""
 
     def read(self, name: str, version: int) -> Release: ...
 
     def files(self, release: Release) -> AbstractContextManager[Path]:
         """A folder that holds them for a while, to be read only."""
+
+    def retire(self, name: str, version: int) -> None:
+        """Leave it out of `versions`. Its files stay as they are, and its number stays taken."""

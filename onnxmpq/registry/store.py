@@ -4,14 +4,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import Message
 
 from onnxmpq.errors import InputError
 from onnxmpq.graph.load import Source
 from onnxmpq.hashing import files_sha256
-from onnxmpq.names import MANIFEST, MAX_LENGTH, REPORT, named_after
+from onnxmpq.names import MANIFEST, MAX_LENGTH, REPORT, named_after, readable
 from onnxmpq.registry.folder import FolderRegistry
 from onnxmpq.registry.mlflow import MlflowRegistry
 from onnxmpq.registry.releases import Accepted, Registry, Release
@@ -40,20 +43,19 @@ def checked_name(name: str) -> str:
 
 
 def release(
-    registry: Registry, name: str, model: Path, source: Source, texts: Mapping[str, str], fused: bool
+    registry: Registry, name: str, model: Path, source: Source, texts: Mapping[str, bytes], fused: bool
 ) -> Release:
     """`model` lies in a folder of its own. The float model is stored too, for audits to compare with."""
-    report, home = json.loads(texts[REPORT]), source.path.parent.resolve()
-    external = {file.relative_to(home).as_posix(): file for file in source.files - {source.path.resolve()}}
-    copies = {f"{SOURCE}/{place}": file for place, file in (external | {source.path.name: source.path}).items()}
-    copies |= {file.name: file for file in model.parent.iterdir()}
+    report, float_model = json.loads(texts[REPORT]), f"{SOURCE}/{readable(source.path.name)}"
+    copies = {f"{SOURCE}/{place}": file for place, file in _external_files(source).items()}
+    copies |= {float_model: source.path} | {file.name: file for file in model.parent.iterdir()}
 
     def fill(stage: Path) -> Release:
         for place, file in copies.items():
             (stage / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, stage / place)
         for place, text in texts.items():
-            (stage / place).write_text(text, "utf-8")
+            (stage / place).write_bytes(text)
         made = Release(
             name=name,
             created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -63,7 +65,7 @@ def release(
             fused=fused,
             criteria=report["checks"],
             quality=Accepted.model_validate(report["quantized"] | {"samples": report["samples"]["validation"]}),
-            source=f"{SOURCE}/{source.path.name}",
+            source=float_model,
             **{key: value for key, value in report["provenance"].items() if key.endswith("sha256")},
             files={place: files_sha256([stage / place]) for place in sorted([*copies, *texts])},
         )
@@ -71,6 +73,25 @@ def release(
         return made
 
     return registry.add(name, fill)
+
+
+def _external_files(source: Source) -> dict[str, Path]:
+    """By the names that the model knows them by, which for a link is not the name of the file."""
+    if len(source.files) == 1:
+        return {}
+    places = map(PurePosixPath, set(_locations(onnx.load(source.path, "protobuf", load_external_data=False))))
+    files = {str(place): (source.path.parent / place).resolve() for place in places if ".." not in place.parts}
+    return {place: file for place, file in files.items() if file in source.files}
+
+
+def _locations(message: Message) -> Iterator[str]:
+    if isinstance(message, onnx.TensorProto):
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _locations(part)
 
 
 def find(registry: Registry, wanted: str) -> list[tuple[str, int]]:

@@ -15,8 +15,13 @@ class Document(dict[str, Any]):
         super().__init__(content)
         self.kind = kind
 
-    def files(self) -> dict[str, str]:
-        return {f"{self.kind}.json": to_json(self), f"{self.kind}.html": pages.render(self.kind, self)}
+    def files(self) -> dict[str, bytes | None]:
+        """The page is None if it cannot be drawn."""
+        page = f"{self.kind}.html"
+        return {
+            f"{self.kind}.json": to_json(self).encode(),
+            page: pages.drawn(page, lambda: pages.render(self.kind, self)),
+        }
 
     def __str__(self) -> str:
         return str(getattr(text, self.kind)(self))

@@ -3,10 +3,13 @@
 import base64
 import hashlib
 import html
+import logging
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxmpq.errors import first_line
 from onnxmpq.metrics import ERROR_NAMES
 from onnxmpq.report import text, verdict, wording
 
@@ -15,9 +18,22 @@ if TYPE_CHECKING:
 
 TEMPLATES = Path(__file__).with_name("templates")
 
+log = logging.getLogger(__name__)
+
 
 def render(kind: str, found: object) -> str:
     return _environment().get_template(f"{kind}.html").render(found=found)
+
+
+def drawn(what: str, draw: Callable[[], str]) -> bytes | None:
+    """In UTF-8. If drawing fails, None and a warning: no fault in showing a result may cost the result."""
+    try:
+        return draw().encode(errors="backslashreplace")  # a file's name need not be Unicode
+    except Exception as error:
+        log.warning(
+            "%s could not be drawn (%s: %s). The result is whole.", what, type(error).__name__, first_line(error)
+        )
+        return None
 
 
 def framed(page: str) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,9 @@ from onnxmpq.errors import InputError, first_line
 if TYPE_CHECKING:
     from distributed import Client
 
-CONNECT_SECONDS, WORKER_SECONDS = 10, 60
+CONNECT_SECONDS, WORKER_SECONDS, RESTART_SECONDS = 10, 60, 20
 ATTEMPTS = 4
+RESUME = "The same command then resumes from the stages that are finished."
 
 
 @contextmanager
@@ -35,7 +36,8 @@ def on_cluster(address: str | None) -> Iterator[None]:
             f"No Dask scheduler answers at {address}: {first_line(error)}. Start one with `dask scheduler`."
         ) from error
     with client:
-        _check_workers(client)
+        with _scheduler_watched(client):
+            _check_workers(client)
         token = parallel.machines.set(partial(_map, client))
         try:
             yield
@@ -43,11 +45,32 @@ def on_cluster(address: str | None) -> Iterator[None]:
             parallel.machines.reset(token)
 
 
-def _check_workers(client: "Client") -> None:
+@contextmanager
+def _scheduler_watched(client: "Client") -> Iterator[None]:
+    """Once the scheduler is gone, Dask's calls fail in many ways, down to a bare Exception."""
     try:
-        client.wait_for_workers(1, WORKER_SECONDS)
+        yield
+    except Exception as error:
+        if _is_connected(client):
+            raise
+        raise InputError(f"The Dask scheduler was lost. Start it again, or leave out --cluster. {RESUME}") from error
+
+
+def _is_connected(client: "Client") -> bool:
+    with suppress(Exception):
+        return client.status == "running" and client.nthreads() is not None
+    return False
+
+
+def _await_worker(client: "Client", seconds: float, otherwise: str) -> None:
+    try:
+        client.wait_for_workers(1, seconds)
     except TimeoutError as error:
-        raise InputError("The Dask cluster has no workers. Start some with `dask worker`.") from error
+        raise InputError(otherwise) from error
+
+
+def _check_workers(client: "Client") -> None:
+    _await_worker(client, WORKER_SECONDS, "The Dask cluster has no workers. Start some with `dask worker`.")
     for package in "onnxmpq", "onnxruntime":
         for worker, found in client.run(version, package, on_error="return").items():
             if found != version(package):
@@ -59,23 +82,36 @@ def _map(client: "Client", function: Callable[[Any], Any], jobs: Iterable[Any]) 
     from distributed import KilledWorker
 
     left = deque(jobs)
-    for attempt in itertools.count(1):
-        try:
-            (shared,) = client.scatter([function], broadcast=True, hash=False, timeout=WORKER_SECONDS)
-            ahead, running = 2 * sum(client.nthreads().values()) or 1, deque[Any]()
-            while left:
-                for job in itertools.islice(left, len(running), ahead):
-                    (sent,) = client.scatter([partial(_apply, job)], hash=False, timeout=WORKER_SECONDS)
-                    running.append(client.submit(_apply, shared, sent, pure=False))
-                result = running.popleft().result()
-                left.popleft()
-                yield result
-            return
-        except (CancelledError, KilledWorker, OSError) as error:
-            if attempt == ATTEMPTS:
-                raise InputError(
-                    f"The Dask cluster keeps losing workers: {first_line(error)}. Check their logs and their memory."
-                ) from error
+    none_left = f"The Dask cluster has lost all its workers. Check their logs and memory, and start some. {RESUME}"
+    with _scheduler_watched(client):
+        for attempt in itertools.count(1):
+            _await_worker(client, RESTART_SECONDS, none_left)
+            try:
+                yield from _results(client, function, left)
+                return
+            except (CancelledError, KilledWorker, OSError) as error:
+                if client.status != "running":
+                    raise
+                if attempt == ATTEMPTS:
+                    raise InputError(
+                        f"The Dask cluster keeps losing workers: {first_line(error)}. Check their logs and memory."
+                    ) from error
+
+
+def _results(client: "Client", function: Callable[[Any], Any], left: deque[Any]) -> Iterator[Any]:
+    """A job leaves `left` once its result is in hand."""
+    threads, running = client.nthreads(), deque[Any]()
+    (shared,) = client.scatter([function], broadcast=True, hash=False, timeout=CONNECT_SECONDS)
+    # Dask's memory manager keeps only as many copies as there are tasks that wait for them. These wait for good.
+    holders = [client.submit(id, shared, resources={"onnxmpq-never": 1}, pure=False) for _ in threads]
+    while left:
+        for job in itertools.islice(left, len(running), 2 * sum(threads.values()) or 1):
+            (sent,) = client.scatter([partial(_apply, job)], hash=False, timeout=CONNECT_SECONDS)
+            running.append(client.submit(_apply, shared, sent, pure=False))
+        result = running.popleft().result()
+        left.popleft()
+        yield result
+    del holders
 
 
 def _apply(argument: Any, function: Callable[[Any], Any]) -> Any:

@@ -1,8 +1,6 @@
 """Sessions on one thread each. `parallel.pmap` runs several samples through one session at once."""
 
-import shutil
-import tempfile
-import weakref
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -14,12 +12,13 @@ import onnxruntime as ort
 from onnx import parser
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from onnxmpq import memory
+from onnxmpq import memory, scratch
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Array, Feed
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.save import save
 from onnxmpq.graph.surgery import cut
+from onnxmpq.names import readable
 from onnxmpq.runtime.borrowing import is_too_large_to_copy, with_weights_as_inputs
 
 CPU = "CPUExecutionProvider"
@@ -68,7 +67,7 @@ class Session:
             save(model, model := self._own_folder() / "model.onnx", external=True)
         memory.make_room()
         try:
-            self.native = ort.InferenceSession(str(model), options, [provider], enable_fallback=False)
+            self.native = ort.InferenceSession(_loadable(model, options), options, [provider], enable_fallback=False)
         except _FAILURES as error:
             raise RuntimeRefusal(
                 f"onnxruntime {ort.__version__} cannot load the model: {first_line(error)} "
@@ -107,9 +106,8 @@ class Session:
 
     def _own_folder(self) -> Path:
         """It lasts as long as the session, since onnxruntime maps the weights that it does not repack."""
-        folder = tempfile.mkdtemp(prefix="onnxmpq-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return Path(folder)
+        self._folder = scratch.Folder()
+        return self._folder.path
 
 
 @cache
@@ -130,6 +128,15 @@ def trace(model: Model, feed: Feed) -> dict[str, Seen]:
     tensors = {value.name for value in session.native.get_outputs() if value.type.startswith(("tensor", "seq(map"))}
     values = {**model.weights, **feed, **{name: x for name, x in session.run(feed).items() if name in tensors}}
     return {name: Seen(value.shape, value.dtype) for name, value in values.items()}
+
+
+def _loadable(path: Path, options: ort.SessionOptions) -> str | bytes:
+    """onnxruntime takes only paths in UTF-8. Any other file is handed over as bytes, with the folder of its weights."""
+    if readable(str(path)) == str(path):
+        return str(path)
+    folder = os.fsencode(path.absolute().parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return path.read_bytes()
 
 
 def _as_array(result: Any) -> Array:
