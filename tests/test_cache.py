@@ -1,3 +1,4 @@
+import mmap
 import os
 import subprocess
 import sys
@@ -58,6 +59,18 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path):
         file.write_bytes(file.read_bytes()[:length])
         assert Cache(tmp_path).stage("stage", lambda: [7]) == [7]
     assert Cache(file / "below a file").stage("stage", lambda: [8]) == [8]
+
+
+def test_a_change_to_any_byte_of_an_entry_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxmpq.cache.BLOCK_BYTES", 50)
+    Cache(tmp_path).write("stage", [normal(30), 1.5])
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    for place in range(len(whole)):
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert Cache(tmp_path).read("stage") is None
+    file.write_bytes(whole)
+    assert isinstance(Cache(tmp_path).read("stage")[0].base, mmap.mmap)
 
 
 def test_a_second_budget_repeats_no_study_and_gives_what_a_fresh_run_does():

@@ -13,7 +13,7 @@ from pathlib import Path
 from onnxmpq import scratch
 from onnxmpq.errors import InputError
 from onnxmpq.names import MANIFEST
-from onnxmpq.registry.releases import Damaged, Release
+from onnxmpq.registry.releases import Damaged, Release, gaps
 
 ISSUED, RETIRED = ".issued", ".retired"
 
@@ -66,11 +66,11 @@ class FolderRegistry:
             self._mark(kind, name, version)
 
     def _issued(self) -> set[tuple[str, int]]:
-        """Numbers count up from 1, so a gap was a version too. A folder that never held a release is the user's own."""
+        """A folder that never held a release is the user's own."""
         held = {file.parent for sign in (MANIFEST, "source") for file in self.root.glob(f"*/*/{sign}")}
         known = self._marked(ISSUED) | {(x.parent.name, int(x.name)) for x in held if x.name.isdecimal()}
-        latest = dict(sorted(known))
-        return {(name, x) for name in latest for x in (*range(1, latest[name] + 1), *_numbers(self.root / name))}
+        present = {(name, number) for name in dict(known) for number in _numbers(self.root / name)}
+        return known | present | gaps(known)
 
     def _claim(self, name: str, stage: Path) -> int:
         while True:

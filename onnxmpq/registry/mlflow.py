@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxmpq import scratch
 from onnxmpq.errors import InputError, first_line
-from onnxmpq.registry.releases import Damaged, Release
+from onnxmpq.registry.releases import Damaged, Release, gaps
 
 EXPERIMENT, TAG, FOLDER = "onnxmpq", "onnxmpq.release", "model"
 ISSUED, RETIRED = "onnxmpq.issued.", "onnxmpq.retired."
@@ -127,12 +127,10 @@ class MlflowRegistry:
             self._client.delete_model_version(name, made.version)
 
     def _issued(self) -> set[tuple[str, int]]:
-        """Numbers count up from 1, so a gap was a version too. One that another tool made is none of ours."""
+        """A version that another tool made under the same name is no gap, and none of ours."""
         known = self._marked(ISSUED) | self._search(f"tag.`{TAG}` LIKE '%'")
-        for name, latest in dict(sorted(known)).items():
-            if gaps := {(name, number) for number in range(1, latest)} - known:
-                known |= gaps - self._search(f"name = {name!r}")
-        return known
+        missing = gaps(known)
+        return known | missing.difference(*(self._search(f"name = {name!r}") for name in dict(missing)))
 
     def _search(self, condition: str) -> set[tuple[str, int]]:
         found, token = set(), None

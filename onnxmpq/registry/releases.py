@@ -1,6 +1,6 @@
 """What a release holds, and what a registry does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Protocol, Self
@@ -11,6 +11,8 @@ from onnxmpq.errors import InputError
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Task
 from onnxmpq.names import MANIFEST
+
+MAX_GAP = 1000  # a larger step is to a folder that someone numbered by hand, such as by its date
 
 
 def _inside(name: str) -> str:
@@ -87,6 +89,16 @@ class Damaged(InputError):
         return cls(
             f"{name}:{version} was deleted. Restore it, or accept that with `onnxmpq registry retire {name}:{version}`."
         )
+
+
+def gaps(versions: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Numbers count up from 1, so those in between were versions too."""
+    found, latest = set(), dict[str, int]()
+    for name, number in sorted(versions):
+        if len(between := range(latest.get(name, 0) + 1, number)) <= MAX_GAP:
+            found |= {(name, x) for x in between}
+        latest[name] = number
+    return found
 
 
 class Registry(Protocol):

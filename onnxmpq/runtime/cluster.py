@@ -1,6 +1,7 @@
 """Send the jobs of `parallel.spread` to a Dask cluster."""
 
 import itertools
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -35,7 +36,7 @@ def on_cluster(address: str | None) -> Iterator[None]:
         raise InputError(
             f"No Dask scheduler answers at {address}: {first_line(error)}. Start one with `dask scheduler`."
         ) from error
-    with client:
+    with _quiet(), client:
         with _scheduler_watched(client):
             _check_workers(client)
         token = parallel.machines.set(partial(_map, client))
@@ -43,6 +44,18 @@ def on_cluster(address: str | None) -> Iterator[None]:
             yield
         finally:
             parallel.machines.reset(token)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Dask's client logs a traceback when it gives up on a scheduler. The error that follows says all there is."""
+    log = logging.getLogger("distributed.client")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 @contextmanager
@@ -101,12 +114,12 @@ def _map(client: "Client", function: Callable[[Any], Any], jobs: Iterable[Any]) 
 def _results(client: "Client", function: Callable[[Any], Any], left: deque[Any]) -> Iterator[Any]:
     """A job leaves `left` once its result is in hand."""
     threads, running = client.nthreads(), deque[Any]()
-    (shared,) = client.scatter([function], broadcast=True, hash=False, timeout=CONNECT_SECONDS)
+    (shared,) = client.scatter([function], broadcast=True, hash=False, timeout=RESTART_SECONDS)
     # Dask's memory manager keeps only as many copies as there are tasks that wait for them. These wait for good.
     holders = [client.submit(id, shared, resources={"onnxmpq-never": 1}, pure=False) for _ in threads]
     while left:
         for job in itertools.islice(left, len(running), 2 * sum(threads.values()) or 1):
-            (sent,) = client.scatter([partial(_apply, job)], hash=False, timeout=CONNECT_SECONDS)
+            (sent,) = client.scatter([partial(_apply, job)], hash=False, timeout=RESTART_SECONDS)
             running.append(client.submit(_apply, shared, sent, pure=False))
         result = running.popleft().result()
         left.popleft()

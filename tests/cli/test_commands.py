@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import shutil
@@ -87,6 +88,7 @@ def test_a_miss_exits_3_and_sets_the_earlier_result_aside():
         "allocation.json",
         "report.html",
         "report.md",
+        ".onnxmpq.sha256",
     }
     assert contents("out/previous") == earlier
     assert r"\<b\>a\|b\</b\>\\x1b" in Path("out/ticket.md").read_text("utf-8")
@@ -103,7 +105,7 @@ def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
     earlier = contents("out")
     monkeypatch.setattr(shutil, "copyfile", half_a_copy)
     assert call(f"{QUANTIZE} --max-size 20%").exit_code == 2
-    assert (contents("out"), len(list(Path("out").iterdir()))) == (earlier, 5)
+    assert (contents("out"), len(list(Path("out").iterdir()))) == (earlier, 6)
 
 
 def test_someone_elses_model_is_not_replaced():
@@ -111,6 +113,69 @@ def test_someone_elses_model_is_not_replaced():
     Path("out/model.onnx").write_text("precious")
     assert call(QUANTIZE).exit_code == 2
     assert contents("out") == {"model.onnx": b"precious"}
+
+
+def test_an_edited_allocation_is_replayed_into_its_own_folder_and_kept():
+    call(QUANTIZE)
+    allocation = json.loads((path := Path("out/allocation.json")).read_text())
+    allocation["layers"] = dict.fromkeys(allocation["layers"], "float")
+    path.write_text(edit := json.dumps(allocation))
+    result = call(f"{QUANTIZE} --allocation {path}")
+    assert (result.exit_code, contents("out/kept-1")) == (0, {"allocation.json": edit.encode()})
+    assert "kept-1" in result.stderr
+    assert json.loads(path.read_text())["layers"] == allocation["layers"]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (f"{QUANTIZE} --target jetson-orin", "comparison.md"),
+        ("diagnose model.onnx --data data.npz --out out --bits 8", "diagnosis.json"),
+    ],
+)
+def test_other_commands_keep_the_users_files_too(line, name):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    assert call(line).exit_code == 0
+    assert contents("out/kept-1") == {name: b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "written"),
+    [
+        (QUANTIZE, 0, {"model.onnx", "report.json", "allocation.json"}),
+        (f"{QUANTIZE} --max-size 1%", 3, {"closest.onnx", "report.json", "allocation.json"}),
+        (f"{QUANTIZE} --target jetson-orin", 0, {"comparison.json"}),
+        ("diagnose model.onnx --data data.npz --out out --bits 8", 0, {"diagnosis.json"}),
+    ],
+)
+def test_no_fault_in_drawing_costs_the_result(line, status, written, monkeypatch):
+    views = "pages.render verdict.markdown verdict.ticket verdict.summary verdict.miss text.diagnosis text.table"
+    for view in views.split():
+        monkeypatch.setattr(f"onnxmpq.report.{view}", lambda *_, **__: 1 / 0)
+    result = call(line)
+    assert (result.exit_code, contents("out").keys() - {".onnxmpq.sha256"}) == (status, written)
+    assert ".html could not be drawn (ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+@pytest.mark.parametrize("target", ["nvidia-t4", "cpu"])
+def test_names_that_are_not_utf_8_work_throughout(target):
+    odd = os.fsdecode(b"caf\xe9")
+    onnx.save(mlp(), "net.onnx", save_as_external_data=True, location="net.bin")
+    Path(odd).mkdir()
+    for file, name in ("net.onnx", f"{odd}.onnx"), ("net.bin", "net.bin"), ("data.npz", f"{odd}.npz"):
+        Path(file).rename(Path(odd, name))
+    model, data, registry = f"{odd}/{odd}.onnx", f"--data {odd}/{odd}.npz", f"--registry {odd}/releases"
+    for line in (
+        f"quantize {model} {data} {registry} --out {odd}/out --effort fast --target {target}",
+        f"audit {registry} {data} --max-drift 50",
+        f"registry get caf_ {registry} --out got",
+        f"compare {model} {odd}/out/model.onnx {data}",
+    ):
+        result = call(line)
+        assert (result.exit_code, result.stderr) == (0, ""), line
+    assert "caf" in Path("got/report.html").read_text("utf-8")
 
 
 def test_inspect_prints_names_as_text_and_json_as_data():

@@ -1,7 +1,9 @@
 import hashlib
 import json
 import os
+import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -90,6 +92,103 @@ def test_a_writer_that_is_killed_leaves_no_version():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9
     assert [release.version for release in onnxmpq.list_releases("releases")] == [1]
     assert released().release.version == 2
+    assert sorted(x.name for x in Path("releases/net").iterdir()) == ["1", "2"]
+
+
+def statuses(registry="releases"):
+    return {f"{x['name']}:{x['version']}": x["status"] for x in onnxmpq.audit(registry, "fresh.npz")["models"]}
+
+
+@pytest.mark.parametrize(("gone", "left"), [("net/1", [2]), ("net/2", [1]), ("net", [])])
+def test_a_deleted_version_is_an_alert_until_it_is_retired_and_its_number_stays_taken(gone, left):
+    released(), released()
+    shutil.rmtree(f"releases/{gone}")
+    assert statuses() == {f"net:{number}": "ok" if number in left else "changed" for number in (1, 2)}
+    assert [release.version for release in onnxmpq.list_releases("releases")] == left
+    assert call("registry get net --registry releases").exit_code == (0 if 2 in left else 2)
+    for number in {1, 2} - {*left}:
+        assert call(f"registry retire net:{number} --registry releases").exit_code == 0
+    assert released().release.version == 3
+    assert statuses() == {f"net:{number}": "ok" for number in (*left, 3)}
+
+
+def test_a_registry_with_no_record_of_its_numbers_shows_its_gaps_and_gains_a_record():
+    released(), released()
+    for gone in ".issued", "net/1":
+        shutil.rmtree(f"releases/{gone}")
+    assert statuses() == {"net:1": "changed", "net:2": "ok"}
+    released(name="other")
+    shutil.rmtree("releases/net")
+    assert statuses() == {"net:1": "changed", "net:2": "changed", "other:1": "ok"}
+
+
+def test_a_copy_under_a_date_does_not_stand_for_millions_of_deleted_versions():
+    released()
+    shutil.copytree("releases/net/1", "releases/net/20240101")
+    assert statuses() == {"net:1": "ok", "net:20240101": "ok"}
+
+
+def test_added_files_are_an_alert_and_are_not_handed_out():
+    released()
+    for name in "model.onnx.data", "source/.more":
+        Path("releases/net/1", name).write_text("added")
+    result = call("audit --registry releases --data fresh.npz")
+    assert (result.exit_code, "added: model.onnx.data, source/.more" in result.stdout) == (3, True)
+    assert "not copied" in call("registry get net --registry releases --out got").stderr
+    assert [file.name for file in Path("got").glob("model*")] == ["model.onnx"]
+
+
+@pytest.mark.parametrize("damage", [os.unlink, tamper])
+def test_one_bad_manifest_leaves_the_other_versions_listed(damage):
+    released(), released()
+    damage("releases/net/1/release.json")
+    result = call("registry list --registry releases --json")
+    assert [x["version"] for x in json.loads(result.stdout)["releases"]] == [2]
+    assert "release.json of net:1" in result.stderr
+
+
+def test_a_registry_that_breaks_during_the_work_does_not_hide_the_result():
+    def samples():
+        Path("releases").write_text("now a file")
+        yield from ({"x": x[None]} for x in np.load("data.npz")["x"])
+
+    result = onnxmpq.quantize("net.onnx", samples(), registry="releases", **OPTIONS)
+    assert (result.met, result.path.exists(), result.release) == (True, True, None)
+    assert "releases/net" in result.release_error
+
+
+def test_the_command_then_names_the_model_and_exits_2(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    result = call("quantize net.onnx --data data.npz --effort fast --target nvidia-t4 --registry releases")
+    assert (result.exit_code, "Wrote onnxmpq-out" in result.stdout, "not released" in result.stderr) == (2, True, True)
+
+
+def test_weights_behind_a_link_are_released_under_the_links_name():
+    Path("net.bin").rename("blob")
+    Path("net.bin").symlink_to("blob")
+    assert "source/net.bin" in released().release.files
+    assert statuses() == {"net:1": "ok"}
+
+
+def test_a_webhook_that_redirects_is_never_called_sent():
+    released()
+    tamper("releases/net/1/model.onnx")
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.send_response(int(self.path[1:]))
+            self.send_header("Location", "/200")
+            self.end_headers()
+
+        do_GET = do_POST
+
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for code in 301, 302, 303, 307, 308:
+            found = onnxmpq.audit("releases", "fresh.npz", webhook=f"http://127.0.0.1:{server.server_port}/{code}")
+            assert found["webhook"].startswith(f"failed: it answered {code}, a redirect")
+        server.shutdown()
 
 
 def test_fresh_samples_pass_and_shifted_ones_raise_the_alert_and_the_webhook():
@@ -183,3 +282,36 @@ def test_mlflow_holds_releases_as_a_folder_does(mlflow_server, capfd):
         "drifted",
     }
     assert capfd.readouterr() == ("", "")
+
+
+def test_mlflow_remembers_what_was_deleted_and_says_before_the_work_what_it_cannot_take(mlflow_server):
+    released(mlflow_server), released(mlflow_server)
+    from mlflow import MlflowClient  # now that its telemetry is off
+
+    client = MlflowClient(mlflow_server, mlflow_server)
+    client.delete_model_version("net", "2")
+    assert statuses(mlflow_server) == {"net:1": "ok", "net:2": "changed"}
+    client.delete_registered_model("net")
+    assert [released(mlflow_server).release.version for _ in range(2)] == [3, 4]
+    client.delete_model_version_tag("net", "3", "onnxmpq.release")
+    assert [release.version for release in onnxmpq.list_releases(mlflow_server)] == [4]
+    run_id = client.get_model_version("net", "4").run_id
+    client.log_text(run_id, "added", "model/model.onnx.data")
+    onnxmpq.retire_release(mlflow_server, "net:1")
+    assert statuses(mlflow_server) == dict.fromkeys(["net:2", "net:3", "net:4"], "changed")
+
+    def refusal():
+        with pytest.raises(onnxmpq.InputError) as caught:
+            onnxmpq.quantize("net.onnx", iter(lambda: 1 / 0, None), registry=mlflow_server)
+        return str(caught.value)
+
+    experiment = client.get_experiment_by_name("onnxmpq").experiment_id
+    client.delete_experiment(experiment)
+    assert f"mlflow experiments restore --experiment-id {experiment}" in refusal()
+    client.restore_experiment(experiment)
+    shutil.rmtree("mlartifacts")
+    Path("mlartifacts").touch()
+    assert "cannot write to its artifact store" in refusal()
+    client.rename_experiment(experiment, "earlier")
+    client.create_experiment("onnxmpq", str(Path("mlartifacts/local").absolute()))
+    assert re.search("artifact store.*Not a directory", refusal())
