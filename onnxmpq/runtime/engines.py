@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from onnxmpq import scratch
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
@@ -40,8 +40,8 @@ class OnnxRuntime(NamedTuple):
 
 class _ProfiledSession:
     def __init__(self, model: Model, engine: OnnxRuntime) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        prefix = Path(self._folder.name) / "profile"
+        self._folder = scratch.Folder()
+        prefix = self._folder.path / "profile"
         self._session = Session(
             model, provider=engine.provider, threads=engine.threads, profile_to=prefix, borrow=False
         )
@@ -67,8 +67,8 @@ class OpenVino(NamedTuple):
         return _CompiledModel(path, self.threads)
 
     def profiler(self, model: Model) -> Profiler:
-        with tempfile.TemporaryDirectory() as folder:
-            save(model, path := Path(folder) / "model.onnx")
+        with scratch.Folder() as folder:
+            save(model, path := folder / "model.onnx")
             return _ProfiledModel(path, self.threads)
 
 
