@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxmpq.costs.costs import Cost, Costs, Offer
-from onnxmpq.data.tables import Row, read_rows, under_heading
+from onnxmpq.data.tables import Row, read_table
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, Format
 from onnxmpq.graph.steps import Step, integer_tensors
@@ -18,13 +18,16 @@ EVERYTHING_ELSE = "*"
 
 def listed_costs(steps: Sequence[Step], offer: Offer, target: Target, path: Path) -> Costs:
     """A layer may take the formats that are listed for it, and those that run as one of them."""
-    columns, rows = under_heading(read_rows(path), ["latency_ms"]) or ({}, [])
+    table = read_table(path, ["layer", "format", "latency_ms"])
+    columns = {name: column for column, name in enumerate(table.names)}
     if not {"layer", "format", "latency_ms"} <= columns.keys():
         raise InputError(f"{path} needs a heading row with the columns layer, format and latency_ms.")
     quantities: list[str] = [name for name in ("latency_ms", "energy_mj") if name in columns]
+    if repeated := [name for name in ("layer", "format", *quantities) if table.names.count(name) > 1]:
+        raise InputError(f"{path} has two columns headed {repeated[0]}. Keep one.")
     listed: dict[str, dict[Format, Cost]] = defaultdict(dict)
-    for row in rows:
-        name, format_ = row.at(columns["layer"]), Format.parse(row.at(columns["format"]).lower() or "float")
+    for row in table.rows:
+        name, format_ = row.cells[columns["layer"]], Format.parse(row.cells[columns["format"]].lower() or "float")
         if name not in offer and name != EVERYTHING_ELSE:
             raise InputError(f"{path}, line {row.line}: the model has no layer {name!r}. `onnxmpq inspect` lists them.")
         cost = {quantity: _amount(row, columns[quantity], path) for quantity in quantities}
@@ -45,7 +48,7 @@ def listed_costs(steps: Sequence[Step], offer: Offer, target: Target, path: Path
 
 
 def _amount(row: Row, column: int, path: Path) -> float:
-    cell = row.at(column)
+    cell = row.cells[column]
     try:
         amount = math.nan if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell) else float(cell.replace(",", "."))
     except ValueError:

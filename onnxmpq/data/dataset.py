@@ -12,12 +12,11 @@ import numpy as np
 from onnxmpq.data import arrays, images, texts
 from onnxmpq.data.classes import class_indices, from_subfolders
 from onnxmpq.data.feeds import Input
-from onnxmpq.data.files import beside, files_under, in_order, with_suffix
-from onnxmpq.data.labels import Labels, labelled
+from onnxmpq.data.files import beside, files_under, in_order, read_text, with_suffix
+from onnxmpq.data.labels import Labels, labelled, read_labels
 from onnxmpq.data.preprocess import CONFIG, read_preprocess
 from onnxmpq.data.samples import MIN_SAMPLES, Sample, shuffled
-from onnxmpq.data.tables import read_text
-from onnxmpq.data.tokens import TOKENIZER, Run, from_texts
+from onnxmpq.data.tokens import Run, from_texts
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array
 
@@ -47,7 +46,10 @@ class Dataset:
             labels = from_subfolders(reader.subfolders, samples, model, run)
         if labels is not None:
             sizes = [reader.batch or len(np.atleast_1d(x.feed[inputs[0].name])) for x in samples]
-            samples = labelled(samples, labels, sizes, reader.files, class_indices(model))
+            if isinstance(labels, str | os.PathLike):
+                labels, notes = read_labels(Path(labels), reader.files, class_indices(model))
+                reader.notes.extend(notes)
+            samples = labelled(samples, labels, sizes)
         return Reading(shuffled(samples, seed)[:limit], reader.notes)
 
 
@@ -73,10 +75,12 @@ class _Reader:
             raise InputError(
                 f"Data cannot be a {type(data).__name__}. Give a path, an array, a dict of arrays or feeds."
             )
-        items = itertools.islice(data, limit)
+        items = itertools.islice(np.asarray(data) if hasattr(data, "__array__") else data, limit)
         first = list(itertools.islice(items, 1))
-        if first and isinstance(first[0], str):
-            return self._texts([*first, *items])
+        tokenized = not any(spec.dtype.hasobject for spec in self.inputs)  # or else several strings are a feed
+        if first and (isinstance(first[0], str) or (tokenized and texts.is_text(first[0]))):
+            values = ((f"Item {i} of the data", item) for i, item in enumerate([*first, *items]))
+            return self._texts(texts.from_values(values, "the data"))
         return arrays.from_feeds(itertools.chain(first, items), self.inputs)
 
     def _file(self, path: Path) -> list[Sample]:
@@ -106,16 +110,17 @@ class _Reader:
             raise InputError(f"The folder {folder} has no samples. Put .npz or .npy feeds, photos or .txt files in it.")
         self.files = in_order(kinds[kind])
         if kind == "texts":
-            return self._texts([read_text(file).strip() for file in self.files])
+            return self._texts(texts.Texts([read_text(file).strip() for file in self.files], []))
         if kind != "photos":
             return (arrays.from_files if kind == "feeds" else arrays.from_test_data_sets)(self.files, self.inputs)
         self.subfolders = [file.parent.name * (file.parent != folder) for file in self.files]
         preprocess = read_preprocess(self.dataset.preprocess or beside(self.model, CONFIG))
         return self._batched(images.from_images(self.files, self.inputs, preprocess), len(self.files))
 
-    def _texts(self, found: list[str]) -> list[Sample]:
-        tokenizer = self.dataset.tokenizer or beside(self.model, TOKENIZER)
-        return self._batched(from_texts(found, self.inputs, tokenizer, self.run), len(found))
+    def _texts(self, found: texts.Texts) -> list[Sample]:
+        self.notes.extend(found.notes)
+        samples = from_texts(found.texts, self.inputs, self.dataset.tokenizer, self.model, self.run)
+        return self._batched(samples, len(found.texts))
 
     def _batched(self, samples: list[Sample], items: int) -> list[Sample]:
         self.batch = 1 if len(samples) == items else self.inputs[0].batch

@@ -1,9 +1,11 @@
-"""Find the user's files among the strays that file managers and archives leave."""
+"""Find the user's files among the strays that file managers and archives leave, and read them."""
 
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from onnxmpq.errors import InputError
 
@@ -34,6 +36,24 @@ def beside(model: Path | None, name: str) -> Path | None:
     """A hub keeps such a file next to the model, or next to its onnx/ folder."""
     folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")] if model else []
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or from a spreadsheet as CSV UTF-8.") from error
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """The keys of a JSON file that have a value; none if there is no file."""
+    try:
+        found = json.loads(read_text(path)) if path else {}
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not JSON: {error}. Correct it.") from error
+    return {key: value for key, value in found.items() if value is not None} if isinstance(found, dict) else {}
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

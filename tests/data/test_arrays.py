@@ -8,7 +8,6 @@ from graphs import normal
 from onnxmpq import InputError
 from onnxmpq.data.dataset import Dataset
 from onnxmpq.data.feeds import Input
-from onnxmpq.data.labels import labelled
 from onnxmpq.data.samples import Sample, split
 
 X = normal(8, 3)
@@ -101,7 +100,8 @@ def test_no_sample_serves_two_purposes():
 
 def labels_in(text, tmp_path):
     (path := tmp_path / "labels.csv").write_text(text, "utf-8", newline="")
-    return [int(sample.labels[0]) for sample in labelled([Sample(i, dict) for i in range(3)], path, [1] * 3, [], {})]
+    samples = Dataset(X[:3], path).read(ONE, None, dict, 8, 0).samples
+    return [int(sample.labels[0]) for sample in sorted(samples, key=lambda sample: sample.index)]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +111,11 @@ def labels_in(text, tmp_path):
         "digit\r\n2\r\n0\r\n1\r\n\r\n",
         "\ufeffMy labels;\nid;Label\n7;2\n8;0\n;\n9;1.0\n",
         'a.jpg, 2\n"b,c.jpg", 0\nd.jpg, 1',
+        "My labels\n\nlabel\n2\n0\n1\n",
+        ",0\n0,2\n1,0\n2,1\n",  # pandas, with its index
+        ",digit\n5,2\n3,0\n4,1\n",
+        ",label\n0,2\n1,0\n2,1\n",
+        ",Unnamed: 0,digit\n0,0,2\n1,1,0\n2,2,1\n",
     ],
 )
 def test_labels_as_spreadsheets_save_them(tmp_path, text):
@@ -122,6 +127,8 @@ def test_labels_as_spreadsheets_save_them(tmp_path, text):
     [
         ("0,2\n1,0\n2,1", "2 columns of numbers"),
         ("label\n2\ncat\n1", "line 3"),
+        (",a,b\n0,2,1\n1,0,1\n2,1,1", "2 columns of numbers"),
+        ("file,label\na,2\nb,1,0\nc,1", "line 3"),
         ("1\n2", "2 labels for 3"),
         ("1\n2\n0.5", "whole"),
         ("1\n2\ninf", "whole"),
