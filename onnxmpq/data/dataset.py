@@ -12,9 +12,9 @@ import numpy as np
 from onnxmpq.data import arrays, images, texts
 from onnxmpq.data.classes import class_indices, from_subfolders
 from onnxmpq.data.feeds import Input
-from onnxmpq.data.files import beside, files_under, in_order, read_text, with_suffix
+from onnxmpq.data.files import files_under, in_order, read_text, with_suffix
 from onnxmpq.data.labels import Labels, labelled, read_labels
-from onnxmpq.data.preprocess import CONFIG, read_preprocess
+from onnxmpq.data.processors import read_processor
 from onnxmpq.data.samples import MIN_SAMPLES, Sample, shuffled
 from onnxmpq.data.tokens import Run, from_texts
 from onnxmpq.errors import InputError
@@ -114,8 +114,8 @@ class _Reader:
         if kind != "photos":
             return (arrays.from_files if kind == "feeds" else arrays.from_test_data_sets)(self.files, self.inputs)
         self.subfolders = [file.parent.name * (file.parent != folder) for file in self.files]
-        preprocess = read_preprocess(self.dataset.preprocess or beside(self.model, CONFIG))
-        return self._batched(images.from_images(self.files, self.inputs, preprocess), len(self.files))
+        processor = read_processor(self.dataset.preprocess, self.model)
+        return self._batched(images.from_images(self.files, self.inputs, processor), len(self.files))
 
     def _texts(self, found: texts.Texts) -> list[Sample]:
         self.notes.extend(found.notes)

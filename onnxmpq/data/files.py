@@ -48,12 +48,12 @@ def read_text(path: Path) -> str:
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
-    """The keys of a JSON file that have a value; none if there is no file."""
+    """The keys of a JSON file; none if there is no file."""
     try:
         found = json.loads(read_text(path)) if path else {}
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is not JSON: {error}. Correct it.") from error
-    return {key: value for key, value in found.items() if value is not None} if isinstance(found, dict) else {}
+    return found if isinstance(found, dict) else {}
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

@@ -7,17 +7,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from onnxmpq.data.feeds import Input, conformed
-from onnxmpq.data.preprocess import Preprocess
+from onnxmpq.data.preprocess import Processor
 from onnxmpq.data.samples import Sample, remembered
 from onnxmpq.errors import InputError, first_line
-from onnxmpq.formats import Array, Feed
+from onnxmpq.formats import Feed
 
 SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"
 FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"
 MAX_ASPECT = 100
 
 
-def from_images(files: Sequence[Path], inputs: Sequence[Input], preprocess: Preprocess) -> list[Sample]:
+def from_images(files: Sequence[Path], inputs: Sequence[Input], processor: Processor) -> list[Sample]:
     images = [spec for spec in inputs if "mask" not in spec.name.lower()]
     if len(images) != 1 or len(images[0].dims or "nchw") not in (3, 4):
         listed = ", ".join(f"{spec.name!r} {spec.describe()}" for spec in inputs)
@@ -32,15 +32,12 @@ def from_images(files: Sequence[Path], inputs: Sequence[Input], preprocess: Prep
 
     def read(index: int) -> Feed:
         photos = [_opened(file, "L" if channels == 1 else "RGB") for file in files[index * batch : (index + 1) * batch]]
-        first, *others = (preprocess.resized(photo, fixed) for photo in photos)
-        values: Array = np.stack(
-            [preprocess.values(np.atleast_3d(np.asarray(x))) for x in (first, *(x.resize(first.size) for x in others))]
-        )
+        values, real = processor.pixels(photos, fixed)
         values = values if channels_last else values.transpose(0, 3, 1, 2)
         feed = {spec.name: values[0] if len(spec.dims or "nchw") == 3 else values}
-        for mask in (other for other in inputs if other is not spec):  # every pixel is real
-            sizes = zip(mask.dims or (None,) * 3, (batch, first.height, first.width), strict=False)
-            feed[mask.name] = np.ones([size or free for size, free in sizes])
+        for mask in (other for other in inputs if other is not spec):  # one of another size marks no padding
+            shape = tuple(size or free for size, free in zip(mask.dims or (None,) * 3, real.shape, strict=False))
+            feed[mask.name] = real if shape == real.shape else np.ones(shape)
         return conformed(feed, inputs, str(files[index * batch]))
 
     return remembered(read, len(files) // batch)

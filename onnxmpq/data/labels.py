@@ -58,8 +58,8 @@ def read_labels(path: Path, files: Sequence[Path], classes: Mapping[str, int]) -
     columns = [table.names.index(name) for name in LABEL_HEADINGS if name in table.names][:1]
     if not columns:
         columns = [i for i, cell in enumerate(rows[0].cells if rows else []) if i != naming and index(cell) is not None]
-    if len(columns) > 1 and table.heading:
-        columns = [i for i in columns if not re.fullmatch(INDEX_HEADING, table.names[i])] or columns
+    if table.heading:
+        columns = [i for i in columns if not re.fullmatch(INDEX_HEADING, table.names[i])]
     if len(columns) != 1:
         raise InputError(f"{path} has {len(columns)} columns of numbers. Head the one with the class indices 'label'.")
     (column,) = columns

@@ -1,13 +1,11 @@
-"""How a photo becomes a model's input: a preset, or a Hugging Face preprocessor_config.json."""
+"""The usual steps that make a photo a model's input, and the presets made of them."""
 
-import json
-import os
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image, ImageOps
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array
@@ -16,6 +14,16 @@ CONFIG = "preprocessor_config.json"
 Side = Annotated[int, Field(ge=1, le=16_384)]
 Size = tuple[int, int]  # width and height
 LETTERBOX_GREY = "rgb(114, 114, 114)"
+
+
+class Pixels(NamedTuple):
+    values: Array  # [photos, height, width, channels]
+    mask: Array  # [photos, height, width], with 0 for padding
+
+
+class Processor(Protocol):
+    def pixels(self, photos: Sequence[Image.Image], fixed: Size | None) -> Pixels:
+        """`fixed` is the size that the model takes, if it takes only one."""
 
 
 class Sides(BaseModel):
@@ -47,8 +55,16 @@ class Preprocess(BaseModel):
     image_mean: list[float] | float = 0
     image_std: list[Annotated[float, Field(gt=0)]] | Annotated[float, Field(gt=0)] = 1
 
-    def resized(self, image: Image.Image, fixed: Size | None) -> Image.Image:
-        """`fixed` is the size that the model takes, if it takes only one."""
+    def pixels(self, photos: Sequence[Image.Image], fixed: Size | None) -> Pixels:
+        """A batch is padded to its largest photo."""
+        each = [self._values(np.atleast_3d(np.asarray(self._resized(photo, fixed)))) for photo in photos]
+        values = np.zeros((len(each), *np.max([x.shape for x in each], axis=0)), np.float32)
+        mask = np.zeros(values.shape[:3], np.int64)
+        for index, x in enumerate(each):
+            values[index, : x.shape[0], : x.shape[1]], mask[index, : x.shape[0], : x.shape[1]] = x, 1
+        return Pixels(values, mask)
+
+    def _resized(self, image: Image.Image, fixed: Size | None) -> Image.Image:
         sides, crop = _sides(self.size), _sides(self.crop_size) if self.do_center_crop and self.crop_size else None
         if isinstance(self.size, int) and not (crop or self.crop_pct or self.max_size):
             sides = Sides(height=self.size, width=self.size)
@@ -56,16 +72,16 @@ class Preprocess(BaseModel):
         if self.letterbox:
             return ImageOps.pad(image, wanted, self.resample, LETTERBOX_GREY)
         if self.crop_pct and (self.do_center_crop or min(wanted) < 384):  # as ConvNeXt's and ResNet's processor does
-            return _centre(ImageOps.cover(image, _scaled(wanted, 1 / self.crop_pct), self.resample), wanted)
+            factor = max(int(side / self.crop_pct) / own for side, own in zip(wanted, image.size, strict=True))
+            return _centre(image.resize(_scaled(image.size, factor), self.resample), wanted)
         if self.do_resize and (sides.exact or self.crop_pct or (fixed and not crop)):
             image = image.resize((sides.exact if crop else None) or wanted, self.resample)
         elif self.do_resize:
-            longest = (sides.longest_edge or self.max_size or np.inf) / max(image.size)
-            factor = min((sides.shortest_edge or np.inf) / min(image.size), longest)
-            image = image.resize(_scaled(image.size, factor), self.resample) if factor < np.inf else image
+            size = _within(image.size, sides.shortest_edge, sides.longest_edge or self.max_size)
+            image = image.resize(size, self.resample)
         return _centre(image, fixed or crop.exact or _square(crop.shortest_edge or 224)) if crop else image
 
-    def values(self, pixels: Array) -> Array:
+    def _values(self, pixels: Array) -> Array:
         """From [height, width, channels] in bytes."""
         values = pixels.astype(np.float32) * np.float32(self.rescale_factor if self.do_rescale else 1)
         values = values[..., ::-1] if self.do_flip_channel_order else values
@@ -101,24 +117,6 @@ PRESETS = {
 }
 
 
-def read_preprocess(name: str | os.PathLike[str] | None) -> Preprocess:
-    choices = f"one of {', '.join(PRESETS)}, or a {CONFIG}"
-    if name is None:
-        raise InputError(f"Images must be prepared as they were in training. Give --preprocess: {choices}.")
-    if str(name).lower() in PRESETS:
-        return PRESETS[str(name).lower()]
-    path = Path(name) / CONFIG if Path(name).is_dir() else Path(name)
-    try:
-        found = json.loads(path.read_bytes())
-        if not (isinstance(found, dict) and found.keys() & Preprocess.model_fields.keys()):
-            raise ValueError("it says nothing of images")
-        return Preprocess.model_validate({key: value for key, value in found.items() if value is not None})
-    except ValidationError as error:
-        raise InputError.invalid(path, error) from error
-    except (OSError, ValueError) as error:
-        raise InputError(f"--preprocess {name} cannot be read: {error}. Give {choices}.") from error
-
-
 def _sides(size: Sides | int) -> Sides:
     return size if isinstance(size, Sides) else Sides(shortest_edge=size)
 
@@ -129,6 +127,18 @@ def _square(side: int) -> Size:
 
 def _scaled(size: Size, factor: float) -> Size:
     return max(int(size[0] * factor + 1e-6), 1), max(int(size[1] * factor + 1e-6), 1)
+
+
+def _within(size: Size, shortest: int | None, longest: int | None) -> Size:
+    """The largest with these proportions whose edges pass neither limit. It rounds as transformers does."""
+    short, long = sorted(size)
+    wanted = float(shortest or short)
+    if longest and (not shortest or long / short * shortest > longest):
+        wanted = longest * short / long
+    if round(wanted) == short:
+        return size
+    edges = max(round(wanted), 1), int(wanted * long / short)
+    return edges if size[0] < size[1] else edges[::-1]
 
 
 def _centre(image: Image.Image, size: Size) -> Image.Image:

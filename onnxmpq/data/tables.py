@@ -87,21 +87,24 @@ def _bare_table(path: Path, text: str, names: Collection[str]) -> Table | None:
 
 
 def _separator(path: Path, text: str, names: Collection[str]) -> str:
-    """The one that sets off a heading; or else a .tsv's tab; or else the first that splits most rows."""
+    """The one that sets off a heading; or else the first that splits most rows."""
     starts = {mark: list(islice(_rows(path, text, mark, '"', strict=False), FIRST_ROWS)) for mark in SEPARATORS}
     if starts[","] and len(cells := starts[","][0].cells) == 1 and name_of(cells[0]) in names:
         return NO_SEPARATOR
     for mark, rows in starts.items():
         if (index := _heading(rows, names)) is not None and len(rows[index].cells) > 1:
             return mark
-    if path.suffix.lower() == ".tsv":
-        return "\t"
-    return next((mark for mark, rows in starts.items() if 2 * sum(len(x.cells) > 1 for x in rows) > len(rows)), ",")
+    marks = [mark for mark, rows in starts.items() if 2 * sum(len(row.cells) > 1 for row in rows) > len(rows)]
+    if path.suffix.lower() == ".tsv":  # its sentences may all have commas, so another mark must set off numbers
+        return next((x for x in marks if x == "\t" or all(any(map(is_number, row.cells)) for row in starts[x])), "\t")
+    return next(iter(marks), ",")
 
 
 def _heading(rows: list[Row], names: Collection[str]) -> int | None:
     """Its place. Only titles, which fill one cell, stand above it; and a name that recurs in its column is a value."""
-    below_titles = next((index for index, row in enumerate(rows) if len(row.filled) > 1), 0)
+    below_titles = next((index for index, row in enumerate(rows) if len(row.filled) > 1), None)
+    if below_titles is None:  # in a single column, only a blank line sets a title apart
+        below_titles = int(len(rows) > 1 and rows[1].line > rows[0].line + 1)
     for index in (below_titles, *range(below_titles)) if rows else ():
         cells = rows[index].cells
         if any(is_number(cell) or len(cell.split()) > MAX_NAME_WORDS for cell in cells):

@@ -111,8 +111,11 @@ def _from_table(path: Path) -> Texts:
 def _starts_with_names(table: Table) -> bool:
     """Single words that do not recur, above sentences."""
     first, below = table.rows[0].cells, table.headed()
-    words = all(re.fullmatch(r"([^\W\d]\w*)?", x, re.ASCII) and x not in below.column(i) for i, x in enumerate(first))
-    return table.width > 1 and words and any(_has_sentences(below.column(i)) for i in range(table.width))
+    words = all(re.fullmatch(r"\w*", x, re.ASCII) and x not in below.column(i) for i, x in enumerate(first))
+    numbered = first[0] and any(map(is_number, first))  # pandas numbers its columns too, but after an empty cell
+    return (
+        table.width > 1 and words and not numbered and any(_has_sentences(below.column(i)) for i in range(table.width))
+    )
 
 
 def _text_columns(path: Path, table: Table) -> list[int]:
@@ -121,9 +124,9 @@ def _text_columns(path: Path, table: Table) -> list[int]:
         if repeated := [name for name in named if names.count(name) > 1]:
             raise InputError(f"{path} has two columns headed {repeated[0]!r}. Head a pair 'text' and 'text_pair'.")
         return [names.index(name) for name in named]
-    columns = [i for i in range(table.width) if any(table.column(i)) and not (names and names[i] in OTHER_NAMES)]
-    if len(columns) > 1:
-        columns = [i for i in columns if not _has_codes(table.column(i))] or columns
+    columns = [i for i in range(table.width) if not (names and names[i] in OTHER_NAMES)]
+    columns = [i for i in columns if not _has_numbers(table.column(i))]
+    columns = [i for i in columns if not _has_codes(table.column(i))] or columns
     sentences = [i for i in columns if _has_sentences(table.column(i))]
     if len(headed := [i for i in columns if names and names[i] in NAMES]) == 1 and set(sentences) <= set(headed):
         return headed
@@ -142,9 +145,15 @@ def _has_sentences(cells: list[str]) -> bool:
     return 2 * sum(len(cell.split()) >= SENTENCE_WORDS for cell in cells) > len(cells)
 
 
+def _has_numbers(cells: list[str]) -> bool:
+    """Mostly; or nothing at all."""
+    filled = [cell for cell in cells if cell]
+    return not filled or 2 * sum(map(is_number, filled)) > len(filled)
+
+
 def _has_codes(cells: list[str]) -> bool:
-    """Numbers, or single words that are identifiers or that repeat, as labels do."""
-    words = [cell for cell in cells if cell and not is_number(cell)]
+    """Single words that are identifiers or that repeat, as labels do."""
+    words = [cell for cell in cells if cell]
     if not all(word.isascii() and len(word.split()) == 1 for word in words):
         return False
     return 2 * len(set(words)) <= len(words) or all(re.search(r"\d", word) for word in words)

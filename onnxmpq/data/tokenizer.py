@@ -65,21 +65,21 @@ def read_tokenizer(given: str | os.PathLike[str] | None, model: Path | None, len
         import tokenizers
     except ImportError as error:
         raise InputError.missing_extra("Text", "text") from error
-    config = read_settings(beside(path, "special_tokens_map.json")) | read_settings(
-        beside(path, "tokenizer_config.json")
-    )
+    special_tokens = read_settings(beside(path, "special_tokens_map.json"))
+    config = special_tokens | {k: v for k, v in read_settings(beside(path, "tokenizer_config.json")).items() if v}
     model_config = read_settings(beside(model, "config.json") or beside(path, "config.json"))
     try:  # the settings go into the file's text, which every version of the library reads alike
         settings = json.loads(path.read_bytes())
         longest = length or min((settings.get("truncation") or {}).get("max_length", MAX_TOKENS), MAX_TOKENS)
         settings["truncation"] = {"direction": "Right", "max_length": longest, "strategy": "LongestFirst", "stride": 0}
         settings["padding"] = _padding(settings, config) | {"strategy": {"Fixed": length} if length else "BatchLongest"}
-        encoder = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
         encoder = encoder.compile() if hasattr(encoder, "compile") else encoder
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path} is not a {TOKENIZER}: {first_line(error)}. Save it again.") from error
-    like_roberta = model_config.get("model_type") in LIKE_ROBERTA
-    pad_position = model_config.get("pad_token_id", settings["padding"]["pad_id"]) if like_roberta else None
+    pad_position = None
+    if model_config.get("model_type") in LIKE_ROBERTA:
+        pad_position = model_config.get("pad_token_id") or settings["padding"]["pad_id"]
     return Tokenizer(encoder, MAX_CHARACTERS * max(length, MAX_TOKENS), pad_position)
 
 

@@ -30,7 +30,11 @@ Run = Callable[[Feed], Feed]
 
 
 def from_texts(
-    texts: Sequence[Text], inputs: Sequence[Input], tokenizer: str | os.PathLike[str] | None, model: Path | None, run: Run
+    texts: Sequence[Text],
+    inputs: Sequence[Input],
+    tokenizer: str | os.PathLike[str] | None,
+    model: Path | None,
+    run: Run,
 ) -> list[Sample]:
     """`run` is the float model, whose file is `model`. It fills the cache."""
     if len(inputs) == 1 and inputs[0].dtype.hasobject:  # the model takes the text itself

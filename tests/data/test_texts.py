@@ -50,6 +50,46 @@ def test_a_fixed_length_pads_and_cuts(tokenizer):
     assert long["ids"].tolist() == [[1, 2, 3]]
 
 
+def changed(path, **keys):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
+
+
+@pytest.mark.parametrize(
+    "data", [[("w1 w2", "w3")], [["w1 w2", "w3"]], [{"text": "w1 w2", "text_pair": "w3"}], np.array([["w1 w2", "w3"]])]
+)
+def test_a_pair_has_its_separators_and_token_types(tokenizer, data):
+    changed(tokenizer, post_processor={"type": "BertProcessing", "cls": ["w101", 101], "sep": ["w102", 102]})
+    (feed,) = feeds(data, tokenizer, names=("input_ids", "token_type_ids"))
+    assert [x.tolist() for x in feed.values()] == [[[101, 1, 2, 102, 3, 102]], [[0, 0, 0, 0, 1, 1]]]
+
+
+LEFT = {"strategy": "BatchLongest", "direction": "Left", "pad_id": 9, "pad_type_id": 0, "pad_token": "w9"}
+PAD = {"id": 200, "content": "<pad>", "special": True} | dict.fromkeys(
+    ("single_word", "lstrip", "rstrip", "normalized"), False
+)
+
+
+@pytest.mark.parametrize(
+    ("files", "ids", "positions"),
+    [
+        ({"tokenizer": {"padding": LEFT}}, [9, 9, 5, 6], [0, 0, 0, 1]),
+        ({"tokenizer": {"added_tokens": [PAD]}}, [5, 6, 200, 200], [0, 1, 1, 1]),
+        ({"tokenizer_config": {"pad_token": "w7", "padding_side": "left"}}, [7, 7, 5, 6], [0, 0, 0, 1]),
+        ({"tokenizer_config": {"pad_token": None, "eos_token": "w8"}}, [5, 6, 8, 8], [0, 1, 1, 1]),
+        (
+            {"special_tokens_map": {"pad_token": {"content": "w1"}}, "config": {"model_type": "roberta"}},
+            [5, 6, 1, 1],
+            [2, 3, 1, 1],
+        ),
+    ],
+)
+def test_padding_and_positions_are_the_tokenizers_own(tokenizer, files, ids, positions):
+    for name, keys in files.items():
+        changed(tokenizer.with_name(f"{name}.json"), **keys)
+    (feed,) = feeds(["w5 w6"], tokenizer, 4, ("input_ids", "position_ids"))
+    assert (feed["input_ids"].tolist(), feed["position_ids"].tolist()) == ([ids], [positions])
+
+
 def test_what_is_missing_is_named(tokenizer, monkeypatch):
     with pytest.raises(InputError, match="Give --tokenizer"):
         feeds(TEXTS, None)
