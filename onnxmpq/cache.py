@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -21,6 +20,7 @@ import numpy as np
 
 from onnxmpq import memory, scratch
 from onnxmpq.hashing import files_sha256
+from onnxmpq.versions import versions
 
 T = TypeVar("T")
 SUFFIX = ".stage"
@@ -86,7 +86,7 @@ class Cache:
 @cache
 def _code() -> tuple[str, ...]:
     """Another version of the code may compute something else."""
-    return files_sha256(Path(__file__).parent.rglob("*.py")), *map(version, ("numpy", "onnx", "onnxruntime"))
+    return files_sha256(Path(__file__).parent.rglob("*.py")), *versions().values()
 
 
 def _checksum(file: IO[bytes], length: int) -> bytes:

@@ -57,11 +57,13 @@ def demo(out: Path) -> None:
 @click.option("--max-size", metavar="6MB|15%", help="Budget for the written files.")
 @click.option("--max-latency", metavar="4ms|60%", help="Budget for one run.")
 @click.option("--max-energy", metavar="3mJ|60%", help="Budget for one run.")
-@click.option("--max-drop", type=float, help="Goal: the points of accuracy, or else of agreement, that may be lost.")
+@click.option(
+    "--max-drop", type=options.points, help="Goal: the points of accuracy, or else of agreement, that may be lost."
+)
 @click.option("--max-error", type=float, help="Goal: the task's error.")
 @click.option(
     "--minimize",
-    type=click.Choice(["latency", "size", "energy", "error"]),
+    type=options.choice("latency", "size", "energy", "error"),
     default="latency",
     show_default=True,
     help="What to make least inside the budgets and goals.",
@@ -71,7 +73,7 @@ def demo(out: Path) -> None:
 @options.task
 @click.option(
     "--effort",
-    type=click.Choice(["fast", "default", "max"]),
+    type=options.choice("fast", "default", "max"),
     default="default",
     help="fast: nearest rounding. default: rescaling, error-compensated rounding and coded weights; "
     "AdaRound and training only to rescue a goal. max: always those too.",
@@ -84,7 +86,7 @@ def demo(out: Path) -> None:
 @click.option("--allocation", type=options.PATH, help="Replay an allocation.json, edited or not, with no search.")
 @click.option(
     "--search",
-    type=click.Choice(["ilp", "evoq", "haq", "quide", "uniform"]),
+    type=options.choice("ilp", "evoq", "haq", "quide", "uniform"),
     default="ilp",
     show_default=True,
     help="How formats are chosen.",
@@ -92,7 +94,7 @@ def demo(out: Path) -> None:
 @click.option("--real-reward", is_flag=True, help="Reward HAQ's agent by real forward passes, not by the table.")
 @click.option(
     "--calibrator",
-    type=click.Choice(["gradient", "kl", "minmax"]),
+    type=options.choice("gradient", "kl", "minmax"),
     default="gradient",
     show_default=True,
     help="How activation ranges are chosen.",
@@ -145,12 +147,12 @@ def inspect(as_json: bool, **given: Any) -> None:
 @options.task
 @click.option(
     "--method",
-    type=click.Choice(["gradient", "measured"]),
+    type=options.choice("gradient", "measured"),
     default="gradient",
     show_default=True,
     help="One backward pass per sample, or one forward pass per layer and width.",
 )
-@click.option("--metric", type=click.Choice(["kl", "mse", "sqnr"]), help="Default: the task's error.")
+@click.option("--metric", type=options.choice("kl", "mse", "sqnr"), help="Default: the task's error.")
 @options.bits
 @options.seed
 @options.samples
@@ -173,7 +175,7 @@ def diagnose(**given: Any) -> None:
 @options.val_data
 @options.labels
 @options.task
-@click.option("--effort", type=click.Choice(["fast", "default"]), default="default", help="As for quantize.")
+@click.option("--effort", type=options.choice("fast", "default"), default="default", help="As for quantize.")
 @options.delta
 @options.shape
 @options.provider

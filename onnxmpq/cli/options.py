@@ -30,6 +30,14 @@ def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, .
     return shapes
 
 
+def points(text: str | float) -> float:
+    return float(str(text).strip().removesuffix("%"))
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
 def complete_target(context: click.Context, option: click.Parameter, start: str) -> list[str]:
     return sorted(file.stem for file in bundled("hw_targets").glob("*.toml") if file.stem.startswith(start))
 
@@ -61,7 +69,7 @@ val_data = click.option("--val-data", type=PATH, help="Inputs that judge the res
 labels = click.option("--labels", type=PATH, help="Classes (.npy or CSV) for --val-data, or else for --data.")
 task = click.option(
     "--task",
-    type=click.Choice(["classify", "next-token", "embed", "tensor"]),
+    type=choice("classify", "next-token", "embed", "tensor"),
     help="How outputs are compared. Default: inferred from the graph.",
 )
 target = click.option(

@@ -70,7 +70,7 @@ def retire(**given: Any) -> None:
 @options.data
 @click.option("--name", "names", multiple=True, metavar="NAME[:VERSION]", help="Audit only this; repeatable.")
 @options.labels
-@click.option("--max-drift", type=float, default=0.5, show_default=True, help="In points, since the release.")
+@click.option("--max-drift", type=options.points, default=0.5, show_default=True, help="In points, since the release.")
 @click.option("--webhook", envvar="ONNXMPQ_WEBHOOK", show_envvar=True, metavar="URL", help="Where to post an alert.")
 @options.samples
 @options.as_json

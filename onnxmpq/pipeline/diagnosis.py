@@ -74,6 +74,7 @@ def diagnose(
         "metric": name,
         "temperature": subject.metric.temperature,
         "samples": len(subject.samples.tune),
+        "notes": subject.notes,
     }
     return document({**facts, "seconds": time.perf_counter() - start, "layers": rows, "findings": noticed})
 

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
 from onnxmpq.formats import INT8
 from onnxmpq.goals import Check, Goals
@@ -23,6 +22,7 @@ from onnxmpq.pipeline.strategy import Verdict
 from onnxmpq.pipeline.subject import Subject
 from onnxmpq.recovery.findings import findings
 from onnxmpq.report import records
+from onnxmpq.versions import versions
 
 NOTABLE_SHARE = 0.02  # of the file, for a constant that stays as it is
 
@@ -93,7 +93,7 @@ def build_report(run: Run) -> records.Report:
         samples={name: len(getattr(subject.samples, name)) for name in ("fit", "tune", "validation")},
         shapes={name: list(run.prepared.feed[name].shape) for name in subject.model.inputs},
         notes=[*subject.notes, *deployment.target.needs, *_notes(run)],
-        versions={name: version(name) for name in ("onnxmpq", "onnx", "onnxruntime", "numpy")},
+        versions=versions(),
         intervals={"error": list(quality.error_interval)} | ({"drop": list(quality.drop_interval)} if has_drop else {}),
         own_metric=records.OwnMetric(own.name, own.float_value, own.value) if (own := quality.own) else None,
         decisions=sorted(run.journal.decisions, key=lambda x: STEPS.index(x.step)),

@@ -68,6 +68,7 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
             "task": subject.metric.task,
             "latency_source": deployment.costs.source,
             "float": {"bytes": subject.source.bytes, "latency_ms": float_ms},
+            "notes": subject.notes,
             "uniform": uniform,
             "mixed": [mixed[index] for index in front],
             "knee_bits": knee["bits"] if knee and knee["index"]["gated"] > 0 else None,

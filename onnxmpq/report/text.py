@@ -76,7 +76,9 @@ def diagnosis(found: Found) -> str:
     columns = list(dict.fromkeys(name for layer in found["layers"] for name in layer["sensitivity"]))
     rows = [(x["name"], x["op"], *map(x["sensitivity"].get, columns), x["class"]) for x in found["layers"]]
     heading = f"{found['metric']} with one change at a time ({found['method']}, {found['samples']} samples)"
-    return "\n\n".join([heading, table(rows, ["layer", "op", *columns, "class"]), findings(found["findings"])])
+    return "\n\n".join(
+        [heading, table(rows, ["layer", "op", *columns, "class"]), findings(found["findings"]), *_notes(found)]
+    )
 
 
 def sweep_rows(found: Found) -> Rows:
@@ -89,7 +91,7 @@ def sweep_rows(found: Found) -> Rows:
 
 
 def sweep(found: Found) -> str:
-    return table(*sweep_rows(found))
+    return "\n\n".join([table(*sweep_rows(found)), *_notes(found)])
 
 
 def judgement(found: Found) -> str:
@@ -112,7 +114,7 @@ def judgement(found: Found) -> str:
         f"Task {found['task']}, judged on {found['samples']} samples",
         table(rows, ["", "float", "other", ""]),
         table(worst, ["the error enters at", "or at", "share (estimate)", "own SQNR in dB"], words=2) if worst else "",
-        "\n".join(f"- {note}" for note in found["notes"]),
+        *_notes(found),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -136,3 +138,7 @@ def targets(found: Iterable[Target]) -> str:
         return target.name, target.costs.source, "yes" if has_energy else "no", target.description
 
     return tabulate(map(row, found), ["target", "costs", "energy", ""], maxcolwidths=[None, None, None, 80])
+
+
+def _notes(found: Found) -> list[str]:
+    return ["\n".join(f"- {plain(note)}" for note in found["notes"])] if found["notes"] else []

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from onnxmpq import parallel
 from onnxmpq.errors import InputError, first_line
+from onnxmpq.versions import versions
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -84,10 +84,13 @@ def _await_worker(client: "Client", seconds: float, otherwise: str) -> None:
 
 def _check_workers(client: "Client") -> None:
     _await_worker(client, WORKER_SECONDS, "The Dask cluster has no workers. Start some with `dask worker`.")
-    for package in "onnxmpq", "onnxruntime":
-        for worker, found in client.run(version, package, on_error="return").items():
-            if found != version(package):
-                raise InputError(f"The Dask worker {worker} lacks {package} {version(package)}. Install it there.")
+    wanted = versions()
+    # A lambda travels as code, and so also reaches a worker that lacks this package.
+    ask = lambda: __import__("onnxmpq.versions").versions.versions()  # noqa: E731
+    for worker, found in client.run(ask, on_error="return").items():
+        for package in "onnxmpq", "onnxruntime":
+            if not isinstance(found, dict) or found[package] != wanted[package]:
+                raise InputError(f"The Dask worker {worker} lacks {package} {wanted[package]}. Install it there.")
 
 
 def _map(client: "Client", function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from click.testing import CliRunner
 from graphs import inputs_for, mlp
@@ -210,3 +212,17 @@ def test_a_pipe_in_a_narrow_encoding_still_gets_the_result():
     result = CliRunner(charset="cp1252").invoke(main, shlex.split("sweep model.onnx --data data.npz --effort fast"))
     assert result.exit_code == 0
     assert result.stdout.split("\n")[0].endswith("I?")
+
+
+def test_options_as_people_type_them():
+    assert call(f"{QUANTIZE} --max-drop 20% --max-size 1M --task Classify --minimize Latency").exit_code == 0
+    assert [check["limit"] for check in json.loads(Path("out/report.json").read_text())["checks"][:2]] == [1e6, 20]
+
+
+def test_onnxruntime_may_be_installed_under_another_name(monkeypatch):
+    find = importlib.metadata.Distribution.from_name
+    monkeypatch.setattr(
+        importlib.metadata.Distribution, "from_name", lambda x: find(x.replace("onnxruntime", "absent"))
+    )
+    assert call(QUANTIZE).exit_code == 0
+    assert json.loads(Path("out/report.json").read_text())["versions"]["onnxruntime"] == onnxruntime.__version__

@@ -91,6 +91,6 @@ def test_calibration_is_exact_and_its_memory_does_not_grow():
         seen = calibrate(model, {"x": 1, "a1": 1}, samples[:count])[0]["x"]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 2 * peaks[0]
+    assert peaks[1] < peaks[0] + x[:40].nbytes
     np.testing.assert_array_equal(seen.high, x.max(axis=(0, 2, 3)))
     np.testing.assert_allclose(seen.power, np.square(x).mean(axis=(0, 2, 3)), rtol=1e-4)
