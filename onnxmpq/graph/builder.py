@@ -1,5 +1,6 @@
 """Write new nodes beside a model's own, under names that cannot clash."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,6 +54,12 @@ class Builder:
         self.nodes.append(helper.make_node(kind, names, [output], name or self.fresh(f"{kind}_op"), **attributes))
         return output
 
+    def split(self, x: str, sizes: Sequence[int]) -> list[str]:
+        """Along the first axis."""
+        parts = [self.fresh("part") for _ in sizes]
+        self.nodes.append(helper.make_node("Split", [x, self.constant(ints(*sizes))], parts, self.fresh("Split_op")))
+        return parts
+
     def cast(self, x: Operand, dtype: Any, output: str = "") -> str:
         return self.op("Cast", x, to=onnx_type(dtype), output=output)
 
@@ -71,6 +78,11 @@ class Builder:
         shell = copied(self.model.shell)
         shell.graph.value_info.extend(self._declared)
         return replace(self.model.rebuilt(self.nodes, self.weights), shell=shell)
+
+
+def is_built(node: NodeProto) -> bool:
+    """Whether a `Builder` wrote and named it, and not the model's author."""
+    return bool(re.search(rf"/{re.escape(node.op_type)}_op(_\d+)?$", node.name))
 
 
 def ints(*values: int) -> Array:

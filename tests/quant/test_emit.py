@@ -7,7 +7,7 @@ from graphs import build, cnn, in_formats, inputs_for, kernels, mlp, normal, run
 from onnx import numpy_helper
 
 GLUE = ["make_p", "make_s", "make_g", "make_f"]
-UNPACKING = {"BitShift", "Compress", "Expand"}
+UNPACKING = {"BitShift", "Mod", "Split", "Compress", "Expand"}
 
 
 def fidelity_db(source, model):
