@@ -19,6 +19,9 @@ from onnxmpq.graph.window import Window
 
 def factors(layer: Layer, x: Array, g: Array) -> tuple[Array, Array]:
     """g as [groups, rows, positions] and x as [groups, positions, columns], for a dense layer or a Conv."""
+    if not (x.size and g.size):
+        shapes = (layer.groups, layer.rows // layer.groups, 0), (layer.groups, 0, layer.columns)
+        return np.zeros(shapes[0], g.dtype), np.zeros(shapes[1], x.dtype)
     if layer.kind == "dense":
         g, x = g.reshape(-1, g.shape[-1]), x.reshape(-1, x.shape[-1])
         felt = g.any(axis=1)  # padding has no gradient, and is often most of a text
@@ -28,6 +31,8 @@ def factors(layer: Layer, x: Array, g: Array) -> tuple[Array, Array]:
 
 def weight_gradient(layer: Layer, x: Array, g: Array) -> Array:
     """The gradient of `layer.matrix`, whole."""
+    if not (x.size and g.size):
+        return np.zeros((layer.rows, layer.columns), g.dtype)
     if layer.op == "ConvTranspose":  # a Conv with input and output exchanged
         return np.moveaxis(np.matmul(*_windowed(layer, g, x)).reshape(layer.array.shape), 1, 0).reshape(layer.rows, -1)
     if layer.kind == "depthwise":
@@ -64,6 +69,8 @@ def _padded(x: Array, before: Sequence[int], sizes: Sequence[int]) -> Array:
 
 
 def count_positions(layer: Layer, x: Array) -> int:
+    if not x.size:
+        return 0
     return x.size // layer.columns if layer.kind == "dense" else math.prod(_output_shape(layer, x)) // layer.rows
 
 

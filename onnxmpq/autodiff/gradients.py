@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxmpq.autodiff.backward import Backward, backward, differentiable
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
-from onnxmpq.runtime.session import CPU, Session, accelerator, trace
+from onnxmpq.runtime.session import CPU, RuntimeRefusal, Session, accelerator, trace
 
 MAX_GRAPHS = 3  # each holds the weights twice
 
@@ -48,11 +50,16 @@ class Gradients:
         graph, forward, back = self._graphs(feed)
         values = {**self._model.weights, **feed, **(forward.run(feed) if forward else {})}
         seeds = seed(values) if back else {}
-        grads = back.run(values | {given: seeds[name] for name, given in graph.seeds.items()}) if back else {}
-        return Pass(
-            {name: values[name] for name in self._keep},
-            {name: grads[output] for name, output in graph.grads.items()},
-        )
+        kept = {name: values[name] for name in self._keep}
+        try:
+            grads = back.run(values | {given: seeds[name] for name, given in graph.seeds.items()}) if back else {}
+        except RuntimeRefusal:
+            seen = trace(self._model, feed)
+            if all(tensor.size for tensor in seen.values()):
+                raise
+            # Not every kernel takes an empty tensor. Such a feed then says nothing.
+            return Pass(kept, {name: np.zeros(seen[name].shape, np.float32) for name in graph.grads})
+        return Pass(kept, {name: grads[output] for name, output in graph.grads.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gradients, self._arguments

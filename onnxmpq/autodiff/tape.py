@@ -61,7 +61,7 @@ class Tape:
         return self.op("Expand", np.float32(value), self.op("Shape", like))
 
     def reshaped(self, g: str, like: str) -> str:
-        return self.op("Reshape", g, self.op("Shape", like))
+        return self.op("Reshape", g, self.op("Shape", like), allowzero=1)
 
     def positions(self, like: str) -> str:
         """Each value's index in the flattened tensor."""

@@ -112,7 +112,7 @@ class _Sums:
         if layer.kind == "embedding":
             if g is None:
                 return self.products[:, :0]
-            g = g.reshape(x.size, -1)
+            g = g.reshape(x.size, layer.columns)
             np.add.at(gains, x.ravel(), np.vecdot(g, g))
             return g[None, g.any(axis=1)]
         positions = np.arange(count_positions(layer, x))

@@ -103,9 +103,10 @@ class _Learner:
             Adam(np.zeros(shape)) for shape in ((rows, columns), start.scales.shape, rows)
         )
         self.gain_unit = NOISE / np.sqrt(np.square(self._by_scale(start.codes), dtype=np.float32).mean(axis=2) + 1)
-        self.bias_unit = NOISE * start.scales.mean(axis=1) * math.sqrt(columns * np.square(example_input).mean())
+        power = np.square(example_input).sum() / max(example_input.size, 1)
+        self.bias_unit = NOISE * start.scales.mean(axis=1) * math.sqrt(columns * power)
         for unit in self.gain_unit, self.bias_unit:
-            unit /= math.sqrt(positions)  # their effects are alike at every position, and add up
+            unit /= math.sqrt(max(positions, 1))  # their effects are alike at every position, and add up
 
     def step(self, weights: Array, bias: Array, rate: float) -> Encoding:
         start, decay = self.start, DECAY * rate

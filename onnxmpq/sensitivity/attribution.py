@@ -51,7 +51,7 @@ def attribute(
         for step in find_steps(model, layers, "inputs", ())
         if step.layer and step.layer.input
     }
-    example = samples[0].feed
+    example = min((sample.feed for sample in samples), key=lambda feed: sum(not x.size for x in feed.values()))
     if not (matches := _matches(model, ends, other, example) if ends else {}):
         return []
     theirs = Session(cut(other, (match.tensor for match in matches.values())), fuse_qdq=False)

@@ -152,9 +152,9 @@ class _Store:
         pairs = [(draw.values[layer.input], draw.grads[layer.output]) for draw in bundle]
         if layer.kind == "embedding":
             for index, (ids, g) in enumerate(pairs):
-                np.add.at(
-                    terms[..., index], ids.ravel(), np.vecdot(self._errors(ids.ravel()), g.reshape(ids.size, 1, -1))
-                )
+                if ids.size:
+                    by_id = np.vecdot(self._errors(ids.ravel()), g.reshape(ids.size, 1, -1))
+                    np.add.at(terms[..., index], ids.ravel(), by_id)
             return terms
 
         # A large matrix's gradients are made a few rows at a time, and used while they are in cache.
