@@ -1,6 +1,7 @@
 """Read an ONNX file into a `Model`: functions inlined, constants as weights, every node named and in order."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from mmap import mmap
 from pathlib import Path
@@ -13,7 +14,8 @@ from onnx_ir.passes import common as passes
 from onnxmpq import memory
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Array
-from onnxmpq.graph.model import Model
+from onnxmpq.graph.model import Model, walk
+from onnxmpq.graph.overrides import with_overrides
 
 FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, every weight had to be an input too
 _BODY = ("node", "initializer", "value_info", "input")
@@ -25,7 +27,13 @@ class Source:
 
     model: Model
     path: Path
-    files: frozenset[Path]
+    parts: Mapping[str, Path]  # the model's file and its external data, by the names that they need beside each other
+    frozen: Sequence[str]  # the weights that the file lists as inputs too, and the model does not
+
+    @property
+    def files(self) -> frozenset[Path]:
+        """Where the parts really lie."""
+        return frozenset(part.resolve() for part in self.parts.values())
 
     @property
     def bytes(self) -> int:
@@ -49,9 +57,10 @@ def load(path: Path) -> Source:
         raise InputError(f"{path} is not a valid ONNX model: {cause}. Export it again.") from error
 
     tensors = {name: v.const_value for name, v in source.graph.initializers.items() if v.const_value is not None}
-    external = {_checked_file(tensor, path) for tensor in tensors.values() if isinstance(tensor, ir.ExternalTensor)}
+    locations = {os.fspath(tensor.location) for tensor in tensors.values() if isinstance(tensor, ir.ExternalTensor)}
+    parts = {path.name: path} | dict(_checked_part(location, path) for location in sorted(locations))
     try:
-        maps = {file: memory.mapped(file) for file in external}
+        maps = {location: memory.mapped(path.parent / location) for location in locations}
         weights = {name: _array(tensor, maps) for name, tensor in tensors.items()}
     except (ValueError, TypeError) as error:
         raise InputError(f"The weights of {path} cannot be read: {first_line(error)}. Copy them again.") from error
@@ -62,7 +71,8 @@ def load(path: Path) -> Source:
     del shell.opset_import[:]
     shell.opset_import.extend(plain.opset_import)  # inlined functions bring their own
     shell.ir_version = max(shell.ir_version, FIRST_IR_WITH_PLAIN_WEIGHTS)
-    return Source(Model(shell, nodes, weights), path, frozenset({path.resolve(), *external}))
+    model, frozen = with_overrides(Model(shell, nodes, weights))
+    return Source(model, path, parts, frozen)
 
 
 def _parse(path: Path) -> tuple[onnx.ModelProto, ir.Model]:
@@ -79,7 +89,9 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, ir.Model]:
     if not proto.graph.output:
         raise InputError(f"{invalid}: it has no outputs. Export it again.")
 
-    constants = {tensor.name for tensor in proto.graph.initializer}
+    _spell_standard_domain_as_empty(proto)
+    overridable = proto.ir_version >= FIRST_IR_WITH_PLAIN_WEIGHTS
+    constants = set() if overridable else {tensor.name for tensor in proto.graph.initializer}
     shell = onnx.ModelProto(
         **{field.name: value for field, value in proto.ListFields() if field.name not in ("graph", "functions")}
     )
@@ -101,22 +113,37 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, ir.Model]:
     return shell, model
 
 
-def _array(tensor: ir.TensorProtocol, maps: Mapping[Path, mmap]) -> Array:
+def _spell_standard_domain_as_empty(proto: onnx.ModelProto) -> None:
+    imports = [*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)]
+    nodes = walk([*proto.graph.node, *(node for function in proto.functions for node in function.node)])
+    entries: list[onnx.OperatorSetIdProto | onnx.NodeProto] = [*imports, *nodes]
+    for entry in entries:
+        if entry.domain == "ai.onnx":
+            entry.domain = ""
+
+
+def _array(tensor: ir.TensorProtocol, maps: Mapping[str, mmap]) -> Array:
     """Large weights stay on disk, in the user's file or in a temporary one."""
-    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
-        dtype, offset = tensor.dtype.numpy(), tensor.offset or 0
-        array = memory.view(maps[Path(tensor.path).resolve()], tensor.shape.numpy(), dtype, offset)
-        return memory.spilled(array.copy()) if offset % dtype.itemsize else array
-    return memory.spilled(tensor.numpy())
+    if not isinstance(tensor, ir.ExternalTensor):
+        return memory.spilled(tensor.numpy())
+    map_, dtype, offset = maps[os.fspath(tensor.location)], tensor.dtype.numpy(), tensor.offset or 0
+    if tensor.dtype.bitwidth < 8:
+        raw = map_[offset : offset + tensor.nbytes]
+        packed = onnx.TensorProto(dims=tensor.shape.numpy(), data_type=tensor.dtype.value, raw_data=raw)
+        return memory.spilled(onnx.numpy_helper.to_array(packed))
+    array = memory.view(map_, tensor.shape.numpy(), dtype, offset)
+    return memory.spilled(array.copy()) if offset % dtype.itemsize else array
 
 
-def _checked_file(tensor: ir.ExternalTensor, model: Path) -> Path:
-    file = Path(tensor.path).resolve()
-    if not file.is_relative_to(model.parent.resolve()):
+def _checked_part(location: str, model: Path) -> tuple[str, Path]:
+    """A link may lead to where the model's own link leads, as both do in Hugging Face's cache."""
+    file, folders = model.parent / location, (model.parent.resolve(), model.resolve().parent)
+    name = Path(os.path.relpath(file, model.parent))
+    if os.pardir in name.parts or not any(map(file.resolve().is_relative_to, folders)):
         raise InputError(
-            f"The model's external data {tensor.location} lies outside its folder, so it is not read. "
+            f"The model's external data {location} lies outside its folder, so it is not read. "
             "Save the model with its weights beside it, as files and not links."
         )
     if not file.is_file():
-        raise InputError(f"The model's external data file {tensor.location} is missing. Put it beside {model.name}.")
-    return file
+        raise InputError(f"The model's external data file {location} is missing. Put it beside {model.name}.")
+    return name.as_posix(), file

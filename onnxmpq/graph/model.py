@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from onnxmpq.formats import Array
 
@@ -21,13 +21,24 @@ SMALL_TENSOR = 128
 class Model:
     """Passes return new models that share the nodes and arrays which they left alone. Nothing is edited in place."""
 
-    shell: ModelProto  # inputs, outputs, opsets and metadata; no nodes and no weights
+    shell: ModelProto  # inputs with any defaults, outputs, opsets and metadata; no nodes and no weights
     nodes: Sequence[NodeProto]  # in running order
     weights: Mapping[str, Array]
 
     @property
     def inputs(self) -> list[str]:
-        return [value.name for value in self.shell.graph.input]
+        return [value.name for value in self.declared_inputs]
+
+    @property
+    def declared_inputs(self) -> list[ValueInfoProto]:
+        """Those that every feed must hold."""
+        optional = set(self.optional_inputs)
+        return [value for value in self.shell.graph.input if value.name not in optional]
+
+    @property
+    def optional_inputs(self) -> list[str]:
+        """Those that have a default. Every run here takes that."""
+        return [tensor.name for tensor in self.shell.graph.initializer]
 
     @property
     def outputs(self) -> list[str]:
@@ -55,7 +66,7 @@ class Model:
         """Every name in use, for nodes and tensors alike."""
         inner = {value.name for node in walk(self.nodes) for graph in subgraphs(node) for value in graph.input}
         used = {name for node in walk(self.nodes) for name in (node.name, *node.input, *node.output)}
-        return {*self.inputs, *self.weights, *inner, *used}
+        return {*self.inputs, *self.optional_inputs, *self.weights, *inner, *used}
 
     def sole_reader(self, tensor: str) -> NodeProto | None:
         readers = self.readers[tensor]

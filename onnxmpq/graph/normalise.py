@@ -1,6 +1,8 @@
 """Bring the many ways to export a layer into one. Every pass leaves the function unchanged."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
@@ -24,11 +26,28 @@ _FOLDABLE = {
 }
 
 
-def normalise(model: Model) -> Model:
-    model = at_least(pruned(model), PER_CHANNEL_OPSET)
-    for step in fold_constants, plain_gemms, fold_channel_affines, spatial_means_as_pools, isolate_dense_inputs:
-        model = step(model)
+def normalise(model: Model, spared: Mapping[str, Collection[str]] | None = None) -> Model:
+    """`spared` holds, by the name of a pass, the nodes that it must leave as they are."""
+    model = converted(model)
+    for step in PASSES:
+        model = sparing(step, model, (spared or {}).get(step.__name__, ()))
     return model
+
+
+def converted(model: Model) -> Model:
+    """What the passes start from."""
+    return at_least(pruned(model), PER_CHANNEL_OPSET)
+
+
+def sparing(step: Callable[[Model], Model], model: Model, names: Collection[str]) -> Model:
+    """The result of a pass that takes the nodes of these names for operators which it does not know."""
+    if not (own := {node.name: node for node in model.nodes if node.name in names}):
+        return step(model)
+    disguised = {name: rewired(node) for name, node in own.items()}
+    for node in disguised.values():
+        node.domain = "spared"
+    result = step(replace(model, nodes=[disguised.get(node.name, node) for node in model.nodes]))
+    return replace(result, nodes=[own.get(node.name, node) for node in result.nodes])
 
 
 def fold_constants(model: Model) -> Model:
@@ -36,8 +55,8 @@ def fold_constants(model: Model) -> Model:
     weights, nodes = dict(model.weights), []
     for node in model.nodes:
         inputs = reads(node)
-        if op(node) in _FOLDABLE and all(name in weights for name in inputs):
-            results = _evaluate(node, {name: weights[name] for name in inputs}, model.opset)
+        constant = op(node) in _FOLDABLE and all(name in weights for name in inputs)
+        if constant and (results := _evaluate(node, {name: weights[name] for name in inputs}, model.opset)):
             room = max(sum(weights[name].size for name in inputs), SMALL_TENSOR)
             if op(node) in ("MatMul", "Constant") or sum(result.size for result in results) <= room:
                 weights |= zip(node.output, map(spilled, results), strict=True)
@@ -47,13 +66,17 @@ def fold_constants(model: Model) -> Model:
 
 
 def _evaluate(node: NodeProto, inputs: dict[str, Array], opset: int) -> list[Array]:
+    """Nothing if onnx cannot compute it. The runtime then will."""
     if op(node) == "Identity":
         return list(inputs.values())
     from onnx.reference import ReferenceEvaluator  # slow to import, and many models never need it
 
     ends = [[ValueInfoProto(name=name) for name in names] for names in (inputs, node.output)]
-    evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", ends[0], ends[1]), opsets={"": opset})
-    return [np.asarray(result) for result in evaluator.run(None, inputs)]
+    try:
+        evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", ends[0], ends[1]), opsets={"": opset})
+        return [np.asarray(result) for result in evaluator.run(None, inputs)]
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return []
 
 
 def plain_gemms(model: Model) -> Model:
@@ -160,3 +183,6 @@ def isolate_dense_inputs(model: Model) -> Model:
             node = rewired(node, [copies[x], *node.input[1:]])
         new.nodes.append(node)
     return new.finish()
+
+
+PASSES = fold_constants, plain_gemms, fold_channel_affines, spatial_means_as_pools, isolate_dense_inputs

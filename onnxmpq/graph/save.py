@@ -37,14 +37,13 @@ def save(model: Model, path: Path, external: bool = False) -> int:
 def with_short_names(model: Model, named_nodes: Collection[str]) -> Model:
     """The same graph in fewer bytes: inner tensors get names of a letter or two, and most nodes none."""
     bodies = [graph for node in walk(model.nodes) for graph in subgraphs(node)]
-    fixed = {"", *model.inputs, *model.outputs}
+    given = "", *model.inputs, *model.optional_inputs
+    fixed = {*given, *model.outputs}
     fixed |= {value.name for graph in bodies for value in (*graph.input, *graph.output)}
     fixed |= {name for graph in bodies for node in graph.node for name in (*node.input, *node.output)}
     words = ("".join(word) for n in itertools.count(1) for word in itertools.product(string.ascii_letters, repeat=n))
     free = (word for word in words if word not in fixed)
-    short = {
-        name: name if name in fixed else next(free) for name in ("", *model.inputs, *model.weights, *model.producer)
-    }
+    short = {name: name if name in fixed else next(free) for name in (*given, *model.weights, *model.producer)}
     nodes = [
         rewired(node, map(short.__getitem__, node.input), map(short.__getitem__, node.output)) for node in model.nodes
     ]

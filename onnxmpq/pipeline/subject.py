@@ -4,9 +4,10 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import EncodeError
@@ -21,11 +22,11 @@ from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import Model, Seen
-from onnxmpq.graph.normalise import normalise
 from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
 from onnxmpq.parallel import pmap
+from onnxmpq.pipeline.faithful import faithfully_normalised
 from onnxmpq.pipeline.limits import check_limits
 from onnxmpq.pipeline.reference import Case, Reference
 from onnxmpq.runtime.session import Session, trace
@@ -35,6 +36,12 @@ ModelLike = str | os.PathLike[str] | onnx.ModelProto
 DEFAULT_SAMPLES = 1024
 REFERENCE_BYTES = 400_000_000  # of float outputs kept for tuning, and again for validation
 MIN_TUNING = 8
+MAX_NAMED = 8  # in one note
+
+
+class _Size(NamedTuple):
+    values: int
+    empty_inputs: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +91,7 @@ def open_model(model: ModelLike, scratch: Path) -> Source:
 def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> Reading:
     if limit is not None and limit < MIN_SAMPLES:
         raise InputError(f"--samples {limit} is too few. Allow at least {MIN_SAMPLES}.")
-    if not (inputs := [Input.of(value) for value in reference.source.model.shell.graph.input]):
+    if not (inputs := [Input.of(value) for value in reference.source.model.declared_inputs]):
         raise InputError("The model has no inputs, so there is nothing to calibrate. Export it with its inputs.")
     samples, notes = dataset.read(inputs, reference.source.path, reference.run, limit or DEFAULT_SAMPLES, seed)
     return Reading(reference.with_draws(samples), notes)
@@ -104,7 +111,7 @@ def prepare(
     cache: Cache | None = None,
 ) -> Subject:
     """Without `hold_out`, all the samples are for tuning."""
-    reference, notes = Reference(source), list[str]()
+    reference, notes = Reference(source), _interface_notes(source)
 
     def read(dataset: Dataset) -> list[Sample]:
         reading = _read_samples(reference, dataset, samples, seed)
@@ -116,8 +123,9 @@ def prepare(
     else:
         parts = split(read(dataset), None) if hold_out else Split([], read(dataset), [])
     sizes, data_sha256 = _survey(list(parts))
-    example = sorted(parts.calibration, key=sizes.__getitem__)[len(parts.calibration) // 2].feed
-    source_sha256 = files_sha256(source.files)
+    middling = _middling(parts.calibration, sizes)
+    example = middling.feed
+    source_sha256 = files_sha256(source.parts.values())
     cache = (cache or Cache(None)).under(source_sha256, data_sha256, len(parts.tune), len(parts.validation))
 
     outputs, run_seconds = cache.stage("example", lambda: _timed_run(reference, example))
@@ -126,8 +134,13 @@ def prepare(
     kept = [*parts.tune[:room], *parts.validation[:room]]
     found = dict(zip(kept, cache.stage("references", lambda: reference.outputs(kept)), strict=True))
     reference.make_room()
+    fullest = min(parts.tune[:room], key=lambda sample: _count_empty(found[sample]))
+    if _count_empty(found[fullest]) < _count_empty(outputs):  # as when a detector finds nothing in the first choice
+        middling, example, outputs = fullest, fullest.feed, found[fullest]
 
-    normal = normalise(source.model)
+    checked = [reference.case(middling, outputs), reference.case(kept[0], found[kept[0]])]
+    normal, fallbacks = faithfully_normalised(source, checked, cache)
+    notes += fallbacks
     layers = find_layers(normal)
     first = next((name for name, y in outputs.items() if y.dtype.kind == "f"), None)
     task = task or (infer_task(normal, layers, first, outputs[first].shape) if first else "tensor")
@@ -155,6 +168,30 @@ def prepare(
     )
 
 
+def _interface_notes(source: Source) -> list[str]:
+    def listed(names: Sequence[str]) -> str:
+        more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+        return ", ".join(map(repr, names[:MAX_NAMED])) + more
+
+    notes = []
+    if source.frozen:
+        notes.append(f"The model lists its weights as inputs. These are now constants: {listed(source.frozen)}.")
+    if optional := source.model.optional_inputs:
+        notes.append(f"These inputs can be overridden, but only their defaults were calibrated: {listed(optional)}.")
+    return notes
+
+
+def _middling(samples: Sequence[Sample], sizes: Mapping[Sample, _Size]) -> Sample:
+    """Of those with the fewest empty inputs, which would leave layers with nothing to do."""
+    fewest = min(sizes[sample].empty_inputs for sample in samples)
+    full = sorted((sample for sample in samples if sizes[sample].empty_inputs == fewest), key=sizes.__getitem__)
+    return full[len(full) // 2]
+
+
+def _count_empty(feed: Feed) -> int:
+    return sum(not array.size for array in feed.values())
+
+
 def _check_labels(cases: Sequence[Case], metric: Metric) -> None:
     if not (labels := [case.sample.labels for case in cases if case.sample.labels is not None]):
         return
@@ -171,15 +208,15 @@ def _check_labels(cases: Sequence[Case], metric: Metric) -> None:
         raise InputError(f"There is a label {top}, but the model has {scores.shape[-1]} classes. Count them from 0.")
 
 
-def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, int], str]:
+def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, _Size], str]:
     """Reads, and so checks, every sample. Returns each one's size, and the hash of them all."""
 
-    def read(sample: Sample) -> tuple[int, bytes]:
+    def read(sample: Sample) -> tuple[_Size, bytes]:
         feed, digest = sample.feed, hashlib.sha256()
         for array in *feed.values(), *([] if sample.labels is None else [sample.labels]):
             digest.update(repr((sample.index, array.shape, array.tolist() if array.dtype.hasobject else "")).encode())
             digest.update(b"" if array.dtype.hasobject else array.tobytes())
-        return sum(array.size for array in feed.values()), digest.digest()
+        return _Size(sum(array.size for array in feed.values()), _count_empty(feed)), digest.digest()
 
     sizes, digests = zip(*pmap(read, samples, "Reading the data"), strict=True)
     return dict(zip(samples, sizes, strict=True)), hashlib.sha256(b"".join(digests)).hexdigest()

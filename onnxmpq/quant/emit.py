@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto
 
 from onnxmpq.formats import FLOAT16, Array, Format, Levels, Site
-from onnxmpq.graph.builder import Builder, ints
+from onnxmpq.graph.builder import Builder, ints, is_built
 from onnxmpq.graph.chance import chancy_nodes
 from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, op, rewired, subgraphs
@@ -241,8 +241,12 @@ class _Emitter:
         self._plain(layer, x, weight, stored, output)
 
     def _input_gain(self, layer: Layer) -> tuple[str, str] | None:
-        """(x, gain) if the layer reads x times a constant vector, which float weights can take in at load."""
+        """(x, gain) if rescaling has the layer read x times a vector, which float weights can take in at load.
+
+        A Mul of the model's own may broadcast x, and so it stays.
+        """
         node = self.model.producer.get(layer.input)
-        if node and op(node) == "Mul" and np.shape(self.model.weights.get(node.input[1], 0)) == layer.array.shape[:1]:
-            return node.input[0], node.input[1]
-        return None
+        if node is None or op(node) != "Mul" or not is_built(node):
+            return None
+        x, gain = node.input
+        return (x, gain) if np.shape(self.model.weights.get(gain, 0)) == layer.array.shape[:1] else None

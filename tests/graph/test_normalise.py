@@ -1,5 +1,6 @@
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -93,6 +94,26 @@ def test_external_data_stays_in_the_models_folder(external):
     weights.symlink_to(weights.rename(external.parent.parent / "elsewhere.bin"))
     with pytest.raises(InputError, match="outside its folder"):
         load(external)
+
+
+def test_external_data_may_lie_where_the_models_own_link_leads(external):
+    (blobs := external.parent.parent / "blobs").mkdir()
+    for file, blob in (external, "b2"), (weights := external.with_name("weights.bin"), "a1"):
+        file.symlink_to(file.rename(blobs / blob))
+    source = load(external)
+    assert (source.parts, source.files) == ({"model.onnx": external, "weights.bin": weights}, set(blobs.iterdir()))
+    np.testing.assert_array_equal(source.model.weights["table"], normal(300, 128) / 8)
+
+    (blobs / "a1").symlink_to((blobs / "a1").rename(blobs.parent / "elsewhere.bin"))
+    with pytest.raises(InputError, match="outside its folder"):
+        load(external)
+
+
+def test_external_data_of_four_bits_is_read(tmp_path):
+    codes = (np.arange(4095) % 16 - 8).astype(ml_dtypes.int4)
+    model = build("g (float x) => (y) { y = DequantizeLinear (w, x) }", 21, w=codes)
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True)
+    np.testing.assert_array_equal(load(path).model.weights["w"], codes)
 
 
 @pytest.mark.parametrize(("keep", "message"), [(None, "weights.bin is missing"), (1000, "cannot be read")])
