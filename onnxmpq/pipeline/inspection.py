@@ -26,12 +26,7 @@ def deploy(source: Source, target: Target, shapes: Shapes) -> tuple[Deployment, 
     """With every format on offer, on a made-up feed."""
     model = steadied(normalise(source.model), hold=False)
     feed = deployed_feed(model, shapes)
-    try:
-        seen = trace_at(model, feed)
-    except InputError as error:
-        raise InputError(
-            f"{error} Without data the shapes are a guess: give them with --shape NAME=1x3x224x224."
-        ) from error
+    seen = trace_at(model, feed)
     steps = steps_on(target, model, find_layers(model))
     offer, work = everything(steps, target), workload(model, steps, seen)
     return Deployment(target, steps, offer, work, costs_on(target, model, steps, offer, work, feed)), feed
