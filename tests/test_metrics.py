@@ -69,3 +69,11 @@ def test_budgets_as_people_write_them(text, quantity, amount):
 def test_an_unclear_budget_is_refused(text):
     with pytest.raises(InputError, match="--max-size"):
         Budget.parse(text, "bytes")
+
+
+@pytest.mark.parametrize("task", ["classify", "embed"])
+def test_a_sample_without_rows_weighs_nothing(task):
+    full, empty = {"y": normal(4, 8)}, {"y": normal(0, 8)}
+    metric, noisy = fit_metric(task, [full, empty]), {"y": full["y"] + normal(4, 8, seed=1)}
+    alone, both = (metric.total([metric.compare(full, noisy)] + [metric.compare(empty, empty)] * n) for n in (0, 1))
+    assert (both.error, both.agreement) == (pytest.approx(alone.error), alone.agreement)

@@ -38,11 +38,25 @@ def at_least(model: Model, opset: int) -> Model:
     standard = next((entry for entry in shell.opset_import if not entry.domain), None) or shell.opset_import.add()
     standard.version = opset
     shell.ir_version = max(shell.ir_version, helper.find_min_ir_version_for([standard]))
-    converted = Model(shell, nodes, weights)
+    converted = _with_shared_constants(Model(shell, nodes, weights))
     if model.opset >= RESIZE_MODES_OPSET:
         return converted
     # Before opset 10 each Resize was an Upsample, which cannot shrink.
     return _rewritten(converted, "Resize", partial(_as_old_resize, may_shrink=model.opset == 10))
+
+
+def _with_shared_constants(model: Model) -> Model:
+    """The converter gives each node its own axes. In a subgraph, that keeps onnxruntime from merging equal nodes."""
+    graph = Builder(model)
+    for node in walk(model.nodes):
+        for body in subgraphs(node):
+            added = [x for x in body.node if op(x) == "Constant" and CONVERTED in x.name]
+            shared = {x.output[0]: graph.constant(numpy_helper.to_array(attributes(x)["value"])) for x in added}
+            for inner in added:
+                body.node.remove(inner)
+            for inner in body.node:
+                inner.input[:] = [shared.get(name, name) for name in inner.input]
+    return model.rebuilt(model.nodes, graph.weights) if graph.weights else model
 
 
 def _rewritten(model: Model, kind: str, write: Callable[[Builder, NodeProto], None]) -> Model:

@@ -44,6 +44,9 @@ class Metric:
             if self.task == "tensor":
                 return Tally(*sums)
             ref, y = (values.reshape(-1, values.shape[-1]) for values in pairs[0])
+            if not len(ref):  # such a sample weighs nothing
+                agreement, correct = 1.0 if self.has_scores else None, None if labels is None else (1.0, 1.0)
+                return Tally(*sums, agreement=agreement, correct=correct, rows=0)
             if self.task == "embed":
                 distance = float(np.mean(0.5 * np.square(unit_rows(ref) - unit_rows(y)).sum(-1)))  # = 1 − cosine
                 return Tally(*sums, distance, distance, rows=len(ref))

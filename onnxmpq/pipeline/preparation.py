@@ -111,7 +111,7 @@ def _deployment(base: Calibrated, target: Target, request: Request, feed: Feed) 
     steps = steps_on(target, base.model, base.layers)
     offer = everything(steps, target)
     if request.replay:
-        offer = replayed(request.replay, steps, feasible(offer, steps, base.statistics))
+        offer = replayed(request.replay, base.model, steps, feasible(offer, steps, base.statistics))
     else:
         restrictions = replace(request.restrictions, both_storages=True) if request.lean else request.restrictions
         coded = request.effort != "fast" or (request.lean and request.goals.size_matters)

@@ -4,12 +4,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
-
-import onnx
-from google.protobuf.message import Message
+from pathlib import Path
 
 from onnxmpq.errors import InputError
 from onnxmpq.graph.load import Source
@@ -47,8 +44,8 @@ def release(
 ) -> Release:
     """`model` lies in a folder of its own. The float model is stored too, for audits to compare with."""
     report, float_model = json.loads(texts[REPORT]), f"{SOURCE}/{readable(source.path.name)}"
-    copies = {f"{SOURCE}/{place}": file for place, file in _external_files(source).items()}
-    copies |= {float_model: source.path} | {file.name: file for file in model.parent.iterdir()}
+    copies = {f"{SOURCE}/{readable(place)}": file for place, file in source.parts.items()}
+    copies |= {file.name: file for file in model.parent.iterdir()}
 
     def fill(stage: Path) -> Release:
         for place, file in copies.items():
@@ -73,25 +70,6 @@ def release(
         return made
 
     return registry.add(name, fill)
-
-
-def _external_files(source: Source) -> dict[str, Path]:
-    """By the names that the model knows them by, which for a link is not the name of the file."""
-    if len(source.files) == 1:
-        return {}
-    places = map(PurePosixPath, set(_locations(onnx.load(source.path, "protobuf", load_external_data=False))))
-    files = {str(place): (source.path.parent / place).resolve() for place in places if ".." not in place.parts}
-    return {place: file for place, file in files.items() if file in source.files}
-
-
-def _locations(message: Message) -> Iterator[str]:
-    if isinstance(message, onnx.TensorProto):
-        yield from (entry.value for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _locations(part)
 
 
 def find(registry: Registry, wanted: str) -> list[tuple[str, int]]:

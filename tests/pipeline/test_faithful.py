@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from graphs import build, cnn, in_formats, inputs_for, normal, run, sqnr_db
+from graphs import build, cnn, in_formats, inputs_for, mlp, normal, run, sqnr_db
 from onnx import helper
 
 import onnxmpq
@@ -144,3 +144,21 @@ def test_most_feeds_may_leave_the_layers_with_nothing_to_do(regions, options, mo
     assert result.report.layers[0].macs == 3 * 36 * 16 * 72, "costs are those of a feed with work in it"
     assert run(written, feed(99, False)).shape == (0, 32)
     assert sqnr_db(run(source, feed(99, True)), run(written, feed(99, True))) > 15
+
+
+def test_an_allocation_that_took_an_overridable_weight_for_a_layer_still_replays(tmp_path):
+    model = mlp()
+    model.graph.input.append(helper.make_tensor_value_info("wb", onnx.TensorProto.FLOAT, (256, 32)))
+    (path := tmp_path / "allocation.json").write_text('{"format": 1, "layers": {"make_a": "w8a8", "make_b": "w8a8"}}')
+    report = onnxmpq.quantize(model, inputs_for(model, 32), allocation=path, target="nvidia-t4").report
+    assert [(layer.name, layer.format) for layer in report.layers] == [("make_a", "w8a8")]
+
+
+def test_a_model_of_links_into_a_cache_is_released_whole(tmp_path):
+    for name in "snapshot", "blobs":
+        (tmp_path / name).mkdir()
+    onnx.save(mlp(), path := tmp_path / "snapshot" / "model.onnx", save_as_external_data=True, location="weights")
+    for blob, file in enumerate(list(path.parent.iterdir())):
+        file.symlink_to(file.rename(tmp_path / "blobs" / str(blob)))
+    onnxmpq.quantize(path, data := inputs_for(mlp(), 32), target="nvidia-t4", registry=tmp_path / "releases")
+    assert onnxmpq.audit(tmp_path / "releases", data)["status"] == "ok"
