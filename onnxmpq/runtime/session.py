@@ -82,13 +82,15 @@ class Session:
         self.outputs = [value.name for value in self.native.get_outputs()]
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
+        given = {name: feed[name] for name in self.inputs} | self._borrowed
         try:
-            results = self.native.run(None, {name: feed[name] for name in self.inputs} | self._borrowed)
+            results = self.native.run(None, given)
         except _FAILURES as error:
             raise RuntimeRefusal(
                 f"The model does not run on this data: {first_line(error)} Check the inputs' shapes and values."
             ) from error
-        return {name: _as_array(result) for name, result in zip(self.outputs, results, strict=True)}
+        # Some versions return an input that is also an output as a view, which does not keep its memory alive.
+        return {name: _as_array(given.get(name, y)) for name, y in zip(self.outputs, results, strict=True)}
 
     def __getstate__(self) -> tuple[Model | dict[str, bytes], dict[str, bool]]:
         model, settings = self._reopen

@@ -11,7 +11,7 @@ import numpy as np
 from onnxmpq.formats import Array
 from onnxmpq.search.problem import Limits, Problem
 
-MAX_NODES = 300  # a count and not a time, so that runs repeat
+MAX_NODES, PATIENT_NODES = 300, 100_000  # a count and not a time, so that runs repeat
 ROW_SCALE = 1e3
 
 Row = tuple[Mapping[int, float], float, float]  # coefficients, and the least and the most that their sum may be
@@ -54,7 +54,7 @@ def solve(
         solver.setSolution(options, everyone[:options], np.isin(everyone[:options], start).astype(float))
     solver.run()
     if not _has_answer(solver) and solver.getModelStatus() == highspy.HighsModelStatus.kSolutionLimit:
-        solver.setOptionValue("mip_max_nodes", 2**30)  # to run out of nodes does not show that there is no answer
+        solver.setOptionValue("mip_max_nodes", PATIENT_NODES)  # to run out of nodes does not show that there is no answer
         solver.setOptionValue("mip_max_improving_sols", 1)
         solver.run()
     if not _has_answer(solver):
