@@ -10,17 +10,17 @@ from scipy.stats import spearmanr
 from zoo import Entry, present, ratios, report, run_tables, session
 
 import onnxmpq
+from onnxmpq.commands.inspect import deploy
 from onnxmpq.formats import INT8, Format
 from onnxmpq.goals import Goals
 from onnxmpq.graph.load import load
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.bench import Bench
-from onnxmpq.pipeline.inspection import deploy
-from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.request import Request
+from onnxmpq.problem.space import search_space
 from onnxmpq.runtime.engines import OpenVino
 from onnxmpq.search.exact import GAP
 from onnxmpq.search.ilp import solve
+from onnxmpq.tune.evaluator import Bench
 
 # Target, model, batch, then float16 and int8 in ms. Each target's file names its source; the rest are MLPerf
 # Inference results (v0.7 T4, v3.0 H100, v3.1 Orin), taken to be int8, with offline throughput read as batch 256.
@@ -89,21 +89,21 @@ def haq_policies(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """The least error at the latency of uniform 5 bits; then each target's fastest policy at one price, on both."""
     entry, rows = zoo["mobilenetv2"], []
     request = Request([load_target("bismo-edge"), load_target("bismo-cloud")], Goals(max_error=POLICY_PRICE))
-    with entry.studied(request) as (subject, prepared, scratch):
-        study = prepared.study
-        menus = {deployment.target.name: build_menu(study, deployment) for deployment in prepared.deployments}
-        for deployment, menu in zip(prepared.deployments, menus.values(), strict=True):
+    with entry.studied(request) as (given, prepared, scratch):
+        pricing = prepared.pricing
+        spaces = {deployment.target.name: search_space(pricing, deployment) for deployment in prepared.deployments}
+        for deployment, space in zip(prepared.deployments, spaces.values(), strict=True):
             target = deployment.target
-            bench, uniform = Bench(subject, target, prepared.feed, scratch), menu.uniform(Format(5, 5))
-            mixed = solve(menu.problem, "error", {"latency_ms": menu.problem.totals(uniform)["latency_ms"]}, GAP)
-            policy = solve(menu.problem, "latency_ms", {"error": POLICY_PRICE}, GAP)
+            bench, uniform = Bench(given, target, prepared.feed, scratch), space.uniform(Format(5, 5))
+            mixed = solve(space.problem, "error", {"latency_ms": space.problem.totals(uniform)["latency_ms"]}, GAP)
+            policy = solve(space.problem, "latency_ms", {"error": POLICY_PRICE}, GAP)
             row: dict[str, object] = {"searched for": target.name}
             for column, choice in ("uniform 5", uniform), ("mixed, as fast", mixed), ("policy's error", policy):
-                allocation = menu.allocation(choice)
-                encodings = study.encodings_for(allocation, deployment.steps, deployment.target)
-                row[column] = entry.error(bench.write(study.base, allocation, encodings, study.prices.ranges).path)
-            for other, there in menus.items():
-                row[f"ms on {other}"] = there.problem.totals(there.choice(menu.allocation(policy)))["latency_ms"]
+                allocation = space.allocation(choice)
+                encodings = pricing.encodings_for(allocation, deployment.steps, deployment.target)
+                row[column] = entry.error(bench.write(pricing.base, allocation, encodings, pricing.prices.ranges).path)
+            for other, there in spaces.items():
+                row[f"ms on {other}"] = there.problem.totals(there.choice(space.allocation(policy)))["latency_ms"]
             rows.append(row)
     return rows
 

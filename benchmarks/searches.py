@@ -12,14 +12,14 @@ from zoo import Entry, present, run_tables, session
 import onnxmpq
 from onnxmpq.goals import Budget, Goals
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.menu import build_menu
-from onnxmpq.pipeline.methods import Methods
-from onnxmpq.pipeline.quantize import quantize_for
 from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.run import quantize_for
+from onnxmpq.problem.space import search_space
 from onnxmpq.resources import bundled
 from onnxmpq.search import haq
 from onnxmpq.search.evoq import Settings, evolve
 from onnxmpq.search.ilp import solve
+from onnxmpq.tune.methods import Methods
 
 SIZE = 0.14
 COMPARED = ("mobilenetv2", "minilm")
@@ -29,27 +29,25 @@ COMPARED = ("mobilenetv2", "minilm")
 def studied(entry: Entry, effort: str = "default", samples: int | None = None) -> Iterator[tuple]:
     """One study for the least error at `SIZE`, which every search then shares."""
     request = Request([load_target("cpu")], Goals({"bytes": Budget(SIZE, True)}, minimize="error"), effort=effort)
-    with entry.studied(request, samples) as (subject, prepared, scratch):
-        yield subject, prepared, request, scratch
+    with entry.studied(request, samples) as (given, prepared, scratch):
+        yield given, prepared, request, scratch
 
 
 def on_the_table(entry: Entry) -> tuple[Methods, dict[str, float], float]:
     """The problem at fixed widths, its size limit, and its exact optimum."""
-    with studied(entry, "fast", 96) as (subject, prepared, request, _):
-        menu = build_menu(prepared.study, prepared.deployments[0])
+    with studied(entry, "fast", 96) as (given, prepared, request, _):
+        space = search_space(prepared.pricing, prepared.deployments[0])
     limits = {"bytes": SIZE * entry.model.stat().st_size}
-    optimum = menu.problem.totals(solve(menu.problem, "error", limits, 1e-4))["error"]
-    return Methods(subject, prepared.study, prepared.deployments[0], menu, request), limits, optimum
+    optimum = space.problem.totals(solve(space.problem, "error", limits, 1e-4))["error"]
+    return Methods(given, prepared.pricing, prepared.deployments[0], space, request), limits, optimum
 
 
 def methods(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for entry in present(zoo, *COMPARED).values():
-        with studied(entry) as (subject, prepared, request, scratch):
+        with studied(entry) as (given, prepared, request, scratch):
             for search in "ilp", "evoq", "haq", "quide", "uniform":
-                found = quantize_for(
-                    prepared.deployments[0], subject, prepared, replace(request, search=search), scratch
-                )
+                found = quantize_for(prepared.deployments[0], given, prepared, replace(request, search=search), scratch)
                 error = entry.error_of(session(found.model, threads=0).run)
                 sizes = {"model": entry.folder.name, "search": search, "size": entry.share(found.model)}
                 rows.append(sizes | {"error": error, "search s": round(found.report.search.seconds)})
@@ -63,7 +61,7 @@ def seeding(zoo: dict[str, Entry]) -> list[dict[str, object]]:
         settings, counts = Settings(seeded=seeded, generations=300), []
         for seed in range(10):
             history = evolve(
-                found.menu.problem, "error", limits, np.random.default_rng(seed), settings=settings
+                found.space.problem, "error", limits, np.random.default_rng(seed), settings=settings
             ).history
             counts.append(next((count for count, best in history if best <= 1.05 * optimum), np.inf))
         rows.append({"start": "seeded" if seeded else "random", "median": np.median(counts), "most": max(counts)})
@@ -73,7 +71,7 @@ def seeding(zoo: dict[str, Entry]) -> list[dict[str, object]]:
 def agent(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """HAQ's summed price over the optimum's, beside random policies with the same clipping, over 5 seeds."""
     (found, limits, optimum), rows = on_the_table(zoo["mobilenetv2"]), []
-    problem = found.menu.problem
+    problem = found.space.problem
     for name, warm_up in ("agent", haq.WARM_UP), ("random", haq.EPISODES):
         start, rngs = time.perf_counter(), map(np.random.default_rng, range(5))
         choices = [haq.search(problem, "error", limits, found.observed, rng, warm_up=warm_up) for rng in rngs]

@@ -28,7 +28,7 @@ import onnxmpq
 from onnxmpq.data.dataset import Dataset
 from onnxmpq.pipeline.preparation import Preparation, prepare_search
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import Subject, open_model, prepare
+from onnxmpq.prepare.given import ModelAndData, open_model, prepare
 from onnxmpq.runtime.session import RuntimeRefusal, Session
 
 BATCH = 8
@@ -78,11 +78,11 @@ class Entry:
         return next(out.glob("*.onnx"))
 
     @contextmanager
-    def studied(self, request: Request, samples: int | None = None) -> Iterator[tuple[Subject, Preparation, Path]]:
+    def studied(self, request: Request, samples: int | None = None) -> Iterator[tuple[ModelAndData, Preparation, Path]]:
         """One study, for several searches to share."""
         with tempfile.TemporaryDirectory() as scratch:
-            subject = prepare(open_model(self.model, Path(scratch)), Dataset(self.data), samples=samples)
-            yield subject, prepare_search(subject, request, Path(scratch)), Path(scratch)
+            given = prepare(open_model(self.model, Path(scratch)), Dataset(self.data), samples=samples)
+            yield given, prepare_search(given, request, Path(scratch)), Path(scratch)
 
     @property
     def is_text(self) -> bool:

@@ -8,30 +8,18 @@ from typing import Self
 
 from onnxmpq.errors import InputError
 from onnxmpq.metrics import Metric, Quality
+from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
 DEFAULT_SQNR_DB = 23.0
 DEFAULT_KL = 0.02
 DEFAULT_DISCRETE_MISMATCH = 0.08
 INFERRED_NOISE_WEIGHT = 0.1
 COLLAPSED_AGREEMENT, COLLAPSED_SQNR_DB = 50.0, 6.0
-ERROR, DROP, MISMATCH = "error", "drop in", "share of integer outputs changed"  # names of checks
+DROP, MISMATCH = "drop in", "share of integer outputs changed"  # names of checks
 SLOWER = "latency in ms, beside the float model's,"
 
 ROUNDING = 1e-9  # a share by which a value that is at its limit may pass it: 100 − 100·(99/100) is not 1 in floats
 LEAST_STEERED_DROP = 0.1  # points; a search for no drop at all has to start from some price
-
-_BYTE_UNITS = {"b": 1.0} | {
-    letter + ending: float(base**power)
-    for power, letter in enumerate("kmg", 1)
-    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
-}
-# By quantity: the option that limits it, an example, and its units.
-_RESOURCES: dict[str, tuple[str, str, dict[str, float]]] = {
-    "bytes": ("--max-size", "6MB", _BYTE_UNITS),
-    "latency_ms": ("--max-latency", "4ms", {"s": 1e3, "ms": 1, "us": 1e-3, "µs": 1e-3, "μs": 1e-3}),
-    "energy_mj": ("--max-energy", "3mJ", {"j": 1e3, "mj": 1, "uj": 1e-3, "µj": 1e-3, "μj": 1e-3}),
-}
-QUANTITY_OF = {"size": "bytes", "latency": "latency_ms", "energy": "energy_mj", "error": "error"}
 
 
 @dataclass(frozen=True)
@@ -41,9 +29,9 @@ class Budget:
 
     @classmethod
     def parse(cls, text: str | int, quantity: str, called: str = "") -> Self:
-        option, example, units = _RESOURCES[quantity]
-        option = called or option
-        if isinstance(text, int) and quantity == "bytes":
+        of = QUANTITIES[quantity]
+        option, example, units = called or of.option, of.example, of.typed_units
+        if isinstance(text, int) and "b" in units:
             text = f"{text}B"
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S+)\s*", str(text).lower())
         if not match or match[2] not in {*units, "%"} or not float(match[1]):
@@ -74,7 +62,7 @@ class Check:
 
     @property
     def is_resource(self) -> bool:
-        return self.name in _RESOURCES or self.name == SLOWER
+        return self.name in QUANTITIES or self.name == SLOWER
 
     @property
     def is_confirmed(self) -> bool:
@@ -112,7 +100,7 @@ class Goals:
 
     @property
     def size_matters(self) -> bool:
-        return "bytes" in self.budgets or self.minimize == "bytes" or self.rewards_size
+        return self.rewards_size or any(map(is_of_files, (*self.budgets, self.minimize)))
 
     @property
     def traded(self) -> str:
@@ -129,7 +117,7 @@ class Goals:
         KL is blind to a shift of all the scores. The default goal is not, and nor is a regression head that only
         looks like a classifier.
         """
-        if not (self.has_quality_goal or "bytes" in self.budgets or self.minimize == "error"):
+        if not (self.has_quality_goal or any(map(is_of_files, self.budgets)) or self.minimize == ERROR):
             return DEFAULT_KL / _noise_ratio(DEFAULT_SQNR_DB)
         return 0.0 if task_given else INFERRED_NOISE_WEIGHT
 

@@ -2,7 +2,7 @@ import pytest
 from graphs import inputs_for
 
 from onnxmpq.data.dataset import Dataset
-from onnxmpq.pipeline.subject import open_model, prepare
+from onnxmpq.prepare.given import open_model, prepare
 from onnxmpq.runtime import timing
 
 
@@ -19,7 +19,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def subject_of(tmp_path):
+def given_of(tmp_path):
     def make(model, count=96, **options):
         return prepare(open_model(model, tmp_path), Dataset(inputs_for(model, count)), **options)
 

@@ -5,6 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from onnxmpq.api.arguments import WIDTHS, PathLike, check_choices, checked_widths, open_cache, scratch_folder
+from onnxmpq.commands import diagnose as diagnosis
+from onnxmpq.commands import inspect as inspection
+from onnxmpq.commands.compare import compare as run_compare
+from onnxmpq.commands.diagnose import DiagnosisMethod, DiagnosisMetric
+from onnxmpq.commands.sweep import sweep as run_sweep
 from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
@@ -13,14 +18,10 @@ from onnxmpq.hardware.schema import Tabled
 from onnxmpq.hardware.target import TargetLike, load_target
 from onnxmpq.metrics import Task
 from onnxmpq.names import named_after
-from onnxmpq.pipeline import diagnosis, inspection
-from onnxmpq.pipeline.deployment import Shapes
-from onnxmpq.pipeline.diagnosis import DiagnosisMethod, DiagnosisMetric
-from onnxmpq.pipeline.judgement import judgement
-from onnxmpq.pipeline.offer import Restrictions
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import ModelLike, open_model, prepare
-from onnxmpq.pipeline.sweep import sweep as run_sweep
+from onnxmpq.prepare.given import ModelLike, open_model, prepare
+from onnxmpq.problem.allowed import Restrictions
+from onnxmpq.problem.deployment import Shapes
 from onnxmpq.report import folder
 from onnxmpq.report.document import Document
 from onnxmpq.runtime.cluster import on_cluster
@@ -67,8 +68,8 @@ def diagnose(
     with scratch_folder(out) as scratch, on_cluster(cluster):
         limit = DIAGNOSIS_SAMPLES if samples is None else samples
         dataset = Dataset(data, None, preprocess, tokenizer)
-        subject = prepare(open_model(model, scratch), dataset, task=task, samples=limit, seed=seed, hold_out=False)
-        return _saved(Document("diagnosis", diagnosis.diagnose(subject, method, metric, widths)), out)
+        given = prepare(open_model(model, scratch), dataset, task=task, samples=limit, seed=seed, hold_out=False)
+        return _saved(Document("diagnosis", diagnosis.diagnose(given, method, metric, widths)), out)
 
 
 def sweep(
@@ -98,7 +99,7 @@ def sweep(
     targets, goals = [load_target(target, provider, threads)], Goals(rewards_size=True)
     request = Request(targets, goals, Restrictions(both_storages=True), shape or {}, effort, delta=delta, seed=seed)
     with scratch_folder(out) as scratch, on_cluster(cluster):
-        subject = prepare(
+        given = prepare(
             open_model(model, scratch),
             Dataset(data, labels, preprocess, tokenizer),
             val_data=val_data,
@@ -107,7 +108,7 @@ def sweep(
             seed=seed,
             cache=open_cache(cache, cache_size),
         )
-        return _saved(Document("sweep", run_sweep(subject, request, scratch)), out)
+        return _saved(Document("sweep", run_sweep(given, request, scratch)), out)
 
 
 def compare(
@@ -127,8 +128,8 @@ def compare(
     with scratch_folder() as scratch:
         source, rival = open_model(model, scratch), open_model(other, scratch)
         dataset, limit = Dataset(data, labels, preprocess, tokenizer), COMPARED_SAMPLES if samples is None else samples
-        subject = prepare(source, dataset, task=task, samples=limit, seed=seed, hold_out=False)
-        return Document("judgement", judgement(subject, rival))
+        given = prepare(source, dataset, task=task, samples=limit, seed=seed, hold_out=False)
+        return Document("difference", run_compare(given, rival))
 
 
 def profile(

@@ -10,14 +10,15 @@ from onnxmpq.data.dataset import Data
 from onnxmpq.data.labels import Labels
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
-from onnxmpq.goals import QUANTITY_OF, Budget, Goals
+from onnxmpq.goals import Budget, Goals
 from onnxmpq.hardware.target import TargetLike, load_targets
 from onnxmpq.metrics import Task, UserMetric
-from onnxmpq.pipeline.deployment import Shapes
-from onnxmpq.pipeline.offer import Restrictions
 from onnxmpq.pipeline.request import Effort, Request, Search
-from onnxmpq.pipeline.study import Calibrator
+from onnxmpq.prepare.pricing import Calibrator
+from onnxmpq.problem.allowed import Restrictions
+from onnxmpq.problem.deployment import Shapes
 from onnxmpq.quant.allocation import read_allocation
+from onnxmpq.quantities import QUANTITIES
 from onnxmpq.report.shell import command_line
 from onnxmpq.search.index import DEFAULT_DELTA
 
@@ -96,7 +97,7 @@ def request_for(model: object, data: object, targets: Sequence[TargetLike], opti
         {quantity: Budget.parse(value, quantity) for quantity, value in asked.items() if value is not None},
         given.get("max_drop"),
         given.get("max_error"),
-        QUANTITY_OF[given["minimize"]],
+        {x.word: name for name, x in QUANTITIES.items()}.get(given["minimize"], "error"),
         rewards_size=given["search"] == "quide",
         by_own_metric=metric is not None and given.get("max_drop") is not None,
     )

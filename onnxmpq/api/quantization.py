@@ -17,9 +17,9 @@ from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.graph.load import Source
 from onnxmpq.hardware.target import TargetLike
-from onnxmpq.pipeline.quantize import Outcome, Quantizer
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import ModelLike, Subject, open_model, prepare
+from onnxmpq.pipeline.run import Outcome, Quantizer
+from onnxmpq.prepare.given import ModelAndData, ModelLike, open_model, prepare
 from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
 from onnxmpq.report import folder, pages, verdict
 from onnxmpq.report.document import Document
@@ -92,7 +92,7 @@ def quantize_many(
             folder.check_folder(path, source.files)
             if registry:
                 registry.check_writable(name)
-        quantizer = Quantizer(_subject(source, data, request, options), request, scratch)
+        quantizer = Quantizer(_given(source, data, request, options), request, scratch)
         for index, (target, path, name) in enumerate(zip(request.targets, folders, release_names, strict=True)):
             outcome = quantizer.outcome(index)
             texts = _texts(outcome, paged=out is not None or bool(registry))
@@ -121,7 +121,7 @@ def compared(results: Sequence[Result]) -> Document:
     return Document("comparison", document({"targets": rows}))
 
 
-def _subject(source: Source, data: Data, request: Request, options: Options) -> Subject:
+def _given(source: Source, data: Data, request: Request, options: Options) -> ModelAndData:
     task, recipe = options.get("task"), request.replay and request.replay.recipe
     return prepare(
         source,

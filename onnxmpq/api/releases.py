@@ -13,11 +13,11 @@ from typing import Any
 from urllib.error import HTTPError
 
 from onnxmpq.api.arguments import PathLike, scratch_folder
+from onnxmpq.commands.audit import audit as audit_one
 from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
-from onnxmpq.pipeline.audit import audit as audit_one
-from onnxmpq.pipeline.subject import DEFAULT_SAMPLES
+from onnxmpq.prepare.given import DEFAULT_SAMPLES
 from onnxmpq.registry import Release, find, open_registry
 from onnxmpq.registry.releases import Damaged
 from onnxmpq.report import folder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnxmpq.formats import FLOAT, Format
 
 Cost = Mapping[str, float]  # by quantity: "latency_ms" and, where it is known, "energy_mj"
-Offer = Mapping[str, Sequence[Format]]  # by step
+AllowedFormats = Mapping[str, Sequence[Format]]  # by step
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxmpq.costs.costs import Cost, Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Cost, Costs
 from onnxmpq.data.tables import Row, read_table
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, Format
@@ -16,7 +16,7 @@ from onnxmpq.hardware.target import Target
 EVERYTHING_ELSE = "*"
 
 
-def listed_costs(steps: Sequence[Step], offer: Offer, target: Target, path: Path) -> Costs:
+def listed_costs(steps: Sequence[Step], allowed: AllowedFormats, target: Target, path: Path) -> Costs:
     """A layer may take the formats that are listed for it, and those that run as one of them."""
     table = read_table(path, ["layer", "format", "latency_ms"])
     columns = {name: column for column, name in enumerate(table.names)}
@@ -28,7 +28,7 @@ def listed_costs(steps: Sequence[Step], offer: Offer, target: Target, path: Path
     listed: dict[str, dict[Format, Cost]] = defaultdict(dict)
     for row in table.rows:
         name, format_ = row.cells[columns["layer"]], Format.parse(row.cells[columns["format"]].lower() or "float")
-        if name not in offer and name != EVERYTHING_ELSE:
+        if name not in allowed and name != EVERYTHING_ELSE:
             raise InputError(f"{path}, line {row.line}: the model has no layer {name!r}. `onnxmpq inspect` lists them.")
         cost = {quantity: _amount(row, columns[quantity], path) for quantity in quantities}
         if listed[name].setdefault(format_, cost) != cost:
@@ -37,11 +37,11 @@ def listed_costs(steps: Sequence[Step], offer: Offer, target: Target, path: Path
     free = dict.fromkeys(quantities, 0.0)
     by_step = {}
     for step in steps:
-        known = listed[step.name] or ({} if step.layer else dict.fromkeys(offer[step.name], free) | {FLOAT: free})
+        known = listed[step.name] or ({} if step.layer else dict.fromkeys(allowed[step.name], free) | {FLOAT: free})
         if FLOAT not in known:
             raise InputError(f"{path} has no row for {step.name!r} in float. Every layer needs one, as the baseline.")
         by_step[step.name] = {
-            f: c for f in (*offer[step.name], FLOAT) if (c := known.get(f) or known.get(target.runs_as(f)))
+            f: c for f in (*allowed[step.name], FLOAT) if (c := known.get(f) or known.get(target.runs_as(f)))
         }
     borders = dict.fromkeys(integer_tensors(steps), free)
     return Costs("table", by_step, {"": listed[EVERYTHING_ELSE].get(FLOAT, free)}, borders, borders)

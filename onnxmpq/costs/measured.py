@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxmpq.costs.costs import Cost, Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Cost, Costs
 from onnxmpq.formats import FLOAT, INT8, Feed, Format, Grid
 from onnxmpq.graph.builder import Builder
 from onnxmpq.graph.layers import Layer, find_layers
@@ -24,7 +24,7 @@ from onnxmpq.progress import track
 from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding, Range
 from onnxmpq.runtime.engines import STEADY, Engine, OnnxRuntime, OpenVino
-from onnxmpq.runtime.profiles import Kernel, profile
+from onnxmpq.runtime.profiles import KernelTime, profile
 from onnxmpq.runtime.timing import take_turns
 
 Times = dict[str, float]  # milliseconds, by step or node
@@ -44,10 +44,16 @@ def engine_for(settings: Measured) -> Engine:
 
 
 def measure_costs(
-    model: Model, steps: Sequence[Step], offer: Offer, work: Workload, feed: Feed, target: Target, engine: Engine
+    model: Model,
+    steps: Sequence[Step],
+    allowed: AllowedFormats,
+    work: Workload,
+    feed: Feed,
+    target: Target,
+    engine: Engine,
 ) -> Costs:
-    rig, kernels = _Rig(target, engine), {target.runs_as(f) for formats in offer.values() for f in formats} - {FLOAT}
-    able = {k: [step for step in steps if k in map(target.runs_as, offer[step.name])] for k in sorted(kernels)}
+    rig, kernels = _Rig(target, engine), {target.runs_as(f) for formats in allowed.values() for f in formats} - {FLOAT}
+    able = {k: [step for step in steps if k in map(target.runs_as, allowed[step.name])] for k in sorted(kernels)}
     alone = [kernel for kernel in able if kernel.dynamic or kernel.block]
     whole = [kernel for kernel in able if kernel not in alone]
     variants = [model, *(rig.variant(model, steps, able[kernel], kernel) for kernel in whole)]
@@ -73,12 +79,12 @@ def measure_costs(
         {name: cost(borders[direction].ms(seen) if borders else 0) for name, seen in tensors.items()}
         for direction in (0, 1)
     )
-    by_step = {name: {f: cost(times[target.runs_as(f)][name]) for f in (*offer[name], FLOAT)} for name in offer}
-    rest = {name: cost(ms) for name, ms in times[FLOAT].items() if name not in offer}
+    by_step = {name: {f: cost(times[target.runs_as(f)][name]) for f in (*allowed[name], FLOAT)} for name in allowed}
+    rest = {name: cost(ms) for name, ms in times[FLOAT].items() if name not in allowed}
     return Costs("measured", by_step, rest, quantize, dequantize)
 
 
-def _by_owner(kernels: Sequence[Kernel], model: Model, steps: Sequence[Step]) -> Times:
+def _by_owner(kernels: Sequence[KernelTime], model: Model, steps: Sequence[Step]) -> Times:
     """By step, by other node, and under "" the rest. A fused kernel's name starts with that of a node or tensor."""
     owners = {name: node.name for node in model.nodes for name in (node.name, *node.output)}
     for step in steps:
@@ -131,10 +137,10 @@ class _Rig:
         ranges = {(x, levels): Range(0.0 if _is_rectified(model, x) else -0.5, 0.5) for x in integer_tensors(chosen)}
         return emit(model, steps, self.target, allocation, encodings, ranges)
 
-    def profile(self, models: Sequence[Model], feed: Feed) -> list[list[Kernel]]:
+    def profile(self, models: Sequence[Model], feed: Feed) -> list[list[KernelTime]]:
         return profile([self.engine.profiler(model) for model in models], feed, _BRIEF_SECONDS)
 
-    def profile_on_the_clock(self, models: Sequence[Model], feed: Feed) -> list[list[Kernel]]:
+    def profile_on_the_clock(self, models: Sequence[Model], feed: Feed) -> list[list[KernelTime]]:
         """Profiling slows small kernels, so they are scaled to add up to their model's time without it."""
         profilers = [self.engine.profiler(model) for model in track(models, "Timing kernels", len(models))]
         profiles = profile(profilers, feed, _WHOLE_SECONDS)

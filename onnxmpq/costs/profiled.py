@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxmpq.costs.costs import Cost, Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Cost, Costs
 from onnxmpq.formats import FLOAT, Array
 from onnxmpq.graph.steps import Step, integer_tensors
-from onnxmpq.hardware.schema import Timing
+from onnxmpq.hardware.schema import ProfiledOperator
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import Work, Workload
 
@@ -21,12 +21,14 @@ NEIGHBOURS = 6
 _REST, _ANY_LAYER, _ANY_OPERATOR = "rest", "any layer", "any operator"
 
 
-def timings_of(costs: Costs, work: Workload, target: Target) -> Iterator[Timing]:
+def timings_of(costs: Costs, work: Workload, target: Target) -> Iterator[ProfiledOperator]:
     """One model's measured costs, without its names."""
 
-    def row(of: Work, times: dict[str, float]) -> Timing:
+    def row(of: Work, times: dict[str, float]) -> ProfiledOperator:
         rounded = {name: float(f"{ms:.4g}") for name, ms in times.items()}
-        return Timing(op=of.op, macs=of.macs, weights=of.weights, reads=of.reads, writes=of.writes, latency_ms=rounded)
+        return ProfiledOperator(
+            op=of.op, macs=of.macs, weights=of.weights, reads=of.reads, writes=of.writes, latency_ms=rounded
+        )
 
     for name, by_format in costs.steps.items():
         yield row(work.steps[name], {str(target.runs_as(f)): cost["latency_ms"] for f, cost in by_format.items()})
@@ -41,10 +43,10 @@ def timings_of(costs: Costs, work: Workload, target: Target) -> Iterator[Timing]
 
 
 def predict_costs(
-    steps: Sequence[Step], offer: Offer, work: Workload, target: Target, timings: Sequence[Timing]
+    steps: Sequence[Step], allowed: AllowedFormats, work: Workload, target: Target, timings: Sequence[ProfiledOperator]
 ) -> Costs:
     """A format that the profile never timed on any like operator is left out."""
-    samples: dict[tuple[str, str], list[Timing]] = defaultdict(list)
+    samples: dict[tuple[str, str], list[ProfiledOperator]] = defaultdict(list)
     for timing in timings:
         for form in timing.latency_ms:
             for kind in timing.op, _ANY_LAYER if timing.macs else _ANY_OPERATOR:
@@ -59,7 +61,7 @@ def predict_costs(
     by_step = {
         name: {FLOAT: free}
         | {f: c for f in (*formats, FLOAT) if (c := predict(work.steps[name], str(target.runs_as(f))))}
-        for name, formats in offer.items()
+        for name, formats in allowed.items()
     }
     rest = {name: predict(node, "float") or free for name, node in [*work.rest.items(), ("", _remainder(work))]}
     quantize, dequantize = (
@@ -79,7 +81,7 @@ def _remainder(work: Workload) -> Work:
     return Work(_REST, sum(node.reads for node in work.rest.values()), sum(node.writes for node in work.rest.values()))
 
 
-def _sizes(of: Work | Timing) -> list[float]:
+def _sizes(of: Work | ProfiledOperator) -> list[float]:
     return [1.0, of.macs, of.weights, of.reads, of.writes]
 
 
@@ -90,7 +92,7 @@ def non_negative_fit(a: Array, b: Array) -> Array:
 
 
 class _Fit:
-    def __init__(self, timings: Sequence[Timing], form: str) -> None:
+    def __init__(self, timings: Sequence[ProfiledOperator], form: str) -> None:
         self.sizes: Array = np.array([_sizes(timing) for timing in timings], float)
         self.times: Array = np.array([timing.latency_ms[form] for timing in timings])
         unit, trust = self.sizes.max(axis=0) + 1, 1 / np.sqrt(self.times + self.times.mean() + 1e-6)

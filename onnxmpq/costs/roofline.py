@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxmpq.costs.costs import Cost, Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Cost, Costs
 from onnxmpq.formats import FLOAT, FLOAT_BITS, Format
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.schema import Modelled
@@ -21,10 +21,12 @@ from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import Work, Workload
 
 
-def model_costs(steps: Sequence[Step], offer: Offer, work: Workload, target: Target, device: Modelled) -> Costs:
+def model_costs(
+    steps: Sequence[Step], allowed: AllowedFormats, work: Workload, target: Target, device: Modelled
+) -> Costs:
     roofline = _Roofline(target, device)
     by_step = {
-        step.name: {f: roofline.step(step, work.steps[step.name], f) for f in (*offer[step.name], FLOAT)}
+        step.name: {f: roofline.step(step, work.steps[step.name], f) for f in (*allowed[step.name], FLOAT)}
         for step in steps
     }
     rest = {name: roofline.operator(node, device.float_bits) for name, node in work.rest.items()}

@@ -64,7 +64,7 @@ class Measured(Table):
     threads: Count = 1
 
 
-class Timing(Table):
+class ProfiledOperator(Table):
     """One profiled operator: its size, and its time in each format."""
 
     op: str
@@ -78,7 +78,7 @@ class Timing(Table):
 class Tabled(Table):
     source: Literal["table"]
     csv: str | None = None
-    timings: list[Timing] = []
+    timings: list[ProfiledOperator] = []
 
     @model_validator(mode="after")
     def _has_one_table(self) -> Self:

@@ -1,1 +1,1 @@
-"""The flow: load → calibrate → rescale → round → price → search → emit → verify → report."""
+"""The job of `quantize`, from the request to the report."""

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from onnxmpq.deadline import Deadline
-from onnxmpq.goals import DROP, ERROR, QUANTITY_OF, SLOWER, Budget, Goals, worst
-from onnxmpq.pipeline.budgeting import Budgeting
-from onnxmpq.pipeline.strategy import AIM, Verdict
+from onnxmpq.goals import DROP, SLOWER, Budget, Goals, worst
+from onnxmpq.quantities import ERROR, QUANTITIES
 from onnxmpq.report.verdict import suggested
+from onnxmpq.tune.budgets import Budgeting
+from onnxmpq.tune.quality import AIM, Verdict
 
 Found = tuple[Budgeting, Verdict]
 STEPS = 1.03, 1.06, 1.12, 1.25, 1.5, 2  # the least by which each try loosens the last, should its estimate fall short
@@ -68,4 +69,4 @@ def _with(goals: Goals, values: Mapping[str, float]) -> Goals:
     typed = {name: suggested(name, value)[1] for name, value in values.items()}
     quality = {f"max_{name}": float(typed.pop(name)) for name in ("drop", ERROR) if name in typed}
     budgets = {**goals.budgets, **{name: Budget.parse(text, name) for name, text in typed.items()}}
-    return replace(goals, budgets={name: budgets[name] for name in QUANTITY_OF.values() if name in budgets}, **quality)  # type: ignore[arg-type]
+    return replace(goals, budgets={name: budgets[name] for name in QUANTITIES if name in budgets}, **quality)  # type: ignore[arg-type]

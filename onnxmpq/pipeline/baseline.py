@@ -10,15 +10,15 @@ from functools import cache
 
 from onnxmpq.formats import FLOAT, INT8, Format
 from onnxmpq.metrics import Quality
-from onnxmpq.pipeline.bench import Bench, Trial
-from onnxmpq.pipeline.calibrated import Calibrated, Calibration, steps_on
-from onnxmpq.pipeline.deployment import Deployment, grids_of
-from onnxmpq.pipeline.journal import BASELINE, RESCALING, Journal
-from onnxmpq.pipeline.offer import everything, feasible
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.rounding import nearest_on
-from onnxmpq.pipeline.study import Wanted
+from onnxmpq.prepare.calibration import Calibrated, Calibration, steps_on
+from onnxmpq.prepare.pricing import Wanted
+from onnxmpq.prepare.rounding import nearest_on
+from onnxmpq.problem.allowed import everything, feasible
+from onnxmpq.problem.deployment import Deployment, grids_of
+from onnxmpq.report.journal import BASELINE, RESCALING, Journal
 from onnxmpq.report.records import Attempt
+from onnxmpq.tune.evaluator import Bench, Trial
 
 AS_FAST = 1.05
 
@@ -43,7 +43,7 @@ class Baseline:
                 self.journal.tried(
                     BASELINE, "naive 8-bit quantization meets the goal, and nothing is faster, so the run stops"
                 )
-                return replace(deployment, offer={name: [format_] for name, format_ in made().allocation.items()})
+                return replace(deployment, allowed={name: [format_] for name, format_ in made().allocation.items()})
             reason = "it meets the goal, but other formats are faster"
         self.journal.tried(
             BASELINE, f"naive 8-bit quantization has an error of {tuning.error:.2g}; the run goes on, as {reason}"
@@ -72,20 +72,20 @@ class Baseline:
     def _written(self, base: Calibrated, step: str) -> Trial:
         target, pinned = self.bench.target, self.request.restrictions.pinned(base.layers)
         steps = steps_on(target, base.model, base.layers)
-        offer = feasible(everything(steps, target), steps, base.statistics)
+        allowed = feasible(everything(steps, target), steps, base.statistics)
 
         def plainest(name: str) -> Format:
-            eight = [f for f in offer[name] if f.weight_bits == 8 and not (f.block or f.floating or f.dynamic)]
+            eight = [f for f in allowed[name] if f.weight_bits == 8 and not (f.block or f.floating or f.dynamic)]
             return FLOAT if name in pinned else INT8 if INT8 in eight else max(eight, default=FLOAT)
 
-        allocation, wanted = {name: plainest(name) for name in offer}, Wanted()
+        allocation, wanted = {name: plainest(name) for name in allowed}, Wanted()
         wanted.add(steps, {name: [format_] for name, format_ in allocation.items()}, target)
         ranges = {site: base.statistics[site[0]].range for site in wanted.static}
         encodings = nearest_on(base, grids_of(allocation, steps, target), correct_bias=False)
         return self.bench.write(base, allocation, encodings, ranges, step)
 
     def _why_it_misses(self, tuning: Quality, made: Callable[[], Trial]) -> str:
-        goals, metric = self.request.goals, self.bench.subject.metric
+        goals, metric = self.request.goals, self.bench.given.metric
         if not (goals.by_own_metric or all(check.excess <= 1 for check in goals.checks(metric, tuning))):
             return "it misses the goal"
         if not all(check.is_confirmed for check in goals.checks(metric, made().validation)):

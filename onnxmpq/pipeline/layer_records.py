@@ -6,22 +6,22 @@ from onnxmpq.formats import FLOAT, FLOAT_BITS, Format
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import live_bytes
-from onnxmpq.pipeline.bench import Trial
-from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.study import Study
+from onnxmpq.prepare.pricing import Pricing
+from onnxmpq.problem.deployment import Deployment
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.recovery.findings import classify
 from onnxmpq.report.records import LayerRecord, Memory
+from onnxmpq.tune.evaluator import Trial
 
 RESOLVED_MS = 0.005  # profilers count whole microseconds, and their own work takes a few
 
 
 def layer_records(
-    study: Study, deployment: Deployment, trial: Trial, reasons: Mapping[str, str], pace: float, allowed: float
+    pricing: Pricing, deployment: Deployment, trial: Trial, reasons: Mapping[str, str], pace: float, allowed: float
 ) -> Iterator[LayerRecord]:
     """`pace` turns the costs' milliseconds into those of the final timing; `allowed` is the default goal's error."""
-    target, prices = deployment.target, study.prices
-    for layer in study.base.layers:
+    target, prices = deployment.target, pricing.prices
+    for layer in pricing.base.layers:
         format_, encoding = trial.allocation[layer.name], trial.encodings.get(layer.store)
         costs, work = deployment.costs.steps[layer.name], deployment.work.steps[layer.name]
         by_grid = {
@@ -38,9 +38,9 @@ def layer_records(
             )
         size = layer.array.nbytes
         if encoding:
-            as_studied = encoding is study.encodings[layer.store][encoding.grid]
+            as_studied = encoding is pricing.encodings[layer.store][encoding.grid]
             size = (
-                study.sizes[layer.store][encoding.grid]
+                pricing.sizes[layer.store][encoding.grid]
                 if as_studied
                 else stored_bytes(layer, encoding.grid, encoding.codes)
             )
@@ -58,7 +58,7 @@ def layer_records(
             float_latency_ms=costs[FLOAT]["latency_ms"] * pace,
             energy_mj=costs[format_].get("energy_mj"),
             sensitivity=price,
-            reason=reasons.get(layer.name) or _reason(layer, format_, study, deployment),
+            reason=reasons.get(layer.name) or _reason(layer, format_, pricing, deployment),
             kind=layer.kind,
             class_=classify({grid.bits: x for grid, x in by_grid.items()}, at_8_bits or 0, allowed),
             prices=widths | ({} if at_8_bits is None else {"a8": at_8_bits}),
@@ -69,11 +69,11 @@ def layer_records(
         )
 
 
-def memory_estimate(study: Study, deployment: Deployment, trial: Trial) -> Memory:
-    stores, target = by_store(study.base.layers).values(), deployment.target
+def memory_estimate(pricing: Pricing, deployment: Deployment, trial: Trial) -> Memory:
+    stores, target = by_store(pricing.base.layers).values(), deployment.target
     held = sum(max(x.array.size * _bits_in_memory(x, trial.allocation[x.name], target) for x in xs) for xs in stores)
     floats = sum(first.array.nbytes for first, *_ in stores)
-    return Memory(floats, int(held / 8), live_bytes(study.base.steady, deployment.work.tensors))
+    return Memory(floats, int(held / 8), live_bytes(pricing.base.steady, deployment.work.tensors))
 
 
 def _bits_in_memory(layer: Layer, format_: Format, target: Target) -> float:
@@ -82,12 +82,12 @@ def _bits_in_memory(layer: Layer, format_: Format, target: Target) -> float:
     return format_.weight_bits if target.runs_as(format_) == format_ else 8
 
 
-def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment) -> str:
+def _reason(layer: Layer, format_: Format, pricing: Pricing, deployment: Deployment) -> str:
     """Why a layer has its format."""
-    offered, costs = deployment.offer[layer.name], deployment.costs.steps[layer.name]
+    offered, costs = deployment.allowed[layer.name], deployment.costs.steps[layer.name]
     if layer.store != layer.name:
         return f"shares the weights of {layer.store}"
-    reasons = [_width_reason(layer, format_, offered, study)]
+    reasons = [_width_reason(layer, format_, offered, pricing)]
     kernels = [costs[f]["latency_ms"] for f in offered if f.has_own_kernel]
     if format_.dynamic:
         reasons.append("its input's range varies too much for one scale")
@@ -105,7 +105,7 @@ def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment)
             if layer.kind == "embedding"
             else "no integer kernel suits this use of its weights"
         )
-    elif (seen := study.base.statistics.get(layer.input)) and not seen.is_bounded:
+    elif (seen := pricing.base.statistics.get(layer.input)) and not seen.is_bounded:
         reasons.append("its input holds a mask, or is always empty")
     elif not kernels:
         reasons.append("no integer kernel is on offer for it")
@@ -116,8 +116,8 @@ def _reason(layer: Layer, format_: Format, study: Study, deployment: Deployment)
     return "; ".join(filter(None, reasons))
 
 
-def _width_reason(layer: Layer, format_: Format, offered: Sequence[Format], study: Study) -> str:
-    prices = {grid.bits: price for grid, price in study.prices.weights.get(layer.store, {}).items()}
+def _width_reason(layer: Layer, format_: Format, offered: Sequence[Format], pricing: Pricing) -> str:
+    prices = {grid.bits: price for grid, price in pricing.prices.weights.get(layer.store, {}).items()}
     widths = {f.weight_bits for f in offered} & prices.keys()
     if narrower := [bits for bits in widths if bits < format_.weight_bits]:
         added = prices[max(narrower)] - prices.get(format_.weight_bits, 0)

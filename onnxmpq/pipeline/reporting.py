@@ -10,18 +10,18 @@ from onnxmpq.goals import Check, Goals
 from onnxmpq.graph.model import op, walk
 from onnxmpq.hardware.schema import Modelled
 from onnxmpq.hardware.target import Target
-from onnxmpq.pipeline.budgeting import Budgeting
-from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.indexing import index_for, performance_of
-from onnxmpq.pipeline.journal import STEPS, Journal
 from onnxmpq.pipeline.layer_records import layer_records, memory_estimate
-from onnxmpq.pipeline.methods import Methods
 from onnxmpq.pipeline.preparation import Preparation
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.strategy import Verdict
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.problem.deployment import Deployment
 from onnxmpq.recovery.findings import findings
 from onnxmpq.report import records
+from onnxmpq.report.journal import STEPS, Journal
+from onnxmpq.tune.budgets import Budgeting
+from onnxmpq.tune.indexing import index_for, performance_of
+from onnxmpq.tune.methods import Methods
+from onnxmpq.tune.quality import Verdict
 from onnxmpq.versions import versions
 
 NOTABLE_SHARE = 0.02  # of the file, for a constant that stays as it is
@@ -29,7 +29,7 @@ NOTABLE_SHARE = 0.02  # of the file, for a constant that stays as it is
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    subject: Subject
+    given: ModelAndData
     request: Request
     prepared: Preparation
     deployment: Deployment
@@ -41,7 +41,7 @@ class Run:
 
 
 def build_report(run: Run) -> records.Report:
-    subject, request, study, deployment = run.subject, run.request, run.prepared.study, run.deployment
+    given, request, pricing, deployment = run.given, run.request, run.prepared.pricing, run.deployment
     candidate, floats = run.verdict.candidate, run.search.float_costs
     trial = candidate.trial
     quality, timing = trial.validation, trial.timing
@@ -57,20 +57,20 @@ def build_report(run: Run) -> records.Report:
     )
     float_ms = timing.float_ms if timing else floats["latency_ms"]
     pace = float_ms / max(floats["latency_ms"], 1e-12)
-    index, performance = index_for(subject, request.delta, quality), performance_of(quality)
+    index, performance = index_for(given, request.delta, quality), performance_of(quality)
     in_task_units = trial.tuning.error / trial.tuning.guide if 0 < trial.tuning.guide < math.inf else 1.0
     settled = "the allocation sets it" if request.replay else "the baseline meets the goal"
-    reasons = {layer.name: settled for layer in subject.layers if run.prepared.settled}
-    reasons |= request.restrictions.pinned(subject.layers)
-    layers = list(layer_records(study, deployment, trial, reasons, pace, Goals().first_guess(subject.metric)))
-    has_drop = quality.own or subject.metric.has_scores or subject.metric.discrete
+    reasons = {layer.name: settled for layer in given.layers if run.prepared.settled}
+    reasons |= request.restrictions.pinned(given.layers)
+    layers = list(layer_records(pricing, deployment, trial, reasons, pace, Goals().first_guess(given.metric)))
+    has_drop = quality.own or given.metric.has_scores or given.metric.discrete
     method = "replay" if request.replay else request.search
     return records.Report(
         status="met" if run.verdict.is_met else "missed",
         target=deployment.target.name,
-        task=subject.metric.task,
+        task=given.metric.task,
         latency_source=deployment.costs.source,
-        float_model=records.Side(subject.source.bytes, float_ms, floats.get("energy_mj"), quality.float_accuracy),
+        float_model=records.Side(given.source.bytes, float_ms, floats.get("energy_mj"), quality.float_accuracy),
         quantized=quantized,
         predicted=records.Predicted(
             candidate.predicted["latency_ms"] * pace, max(candidate.predicted["error"], 0) * in_task_units
@@ -90,9 +90,9 @@ def build_report(run: Run) -> records.Report:
         ),
         recovery=sorted(run.journal.recovery, key=lambda x: STEPS.index(x.step)),
         index=records.Indices(*map(float, index.of(quantized.bytes, quantized.latency_ms, performance))),
-        samples={name: len(getattr(subject.samples, name)) for name in ("fit", "tune", "validation")},
-        shapes={name: list(run.prepared.feed[name].shape) for name in subject.model.inputs},
-        notes=[*subject.notes, *deployment.target.needs, *_notes(run)],
+        samples={name: len(getattr(given.samples, name)) for name in ("fit", "tune", "validation")},
+        shapes={name: list(run.prepared.feed[name].shape) for name in given.model.inputs},
+        notes=[*given.notes, *deployment.target.needs, *_notes(run)],
         versions=versions(),
         intervals={"error": list(quality.error_interval)} | ({"drop": list(quality.drop_interval)} if has_drop else {}),
         own_metric=records.OwnMetric(own.name, own.float_value, own.value) if (own := quality.own) else None,
@@ -101,9 +101,9 @@ def build_report(run: Run) -> records.Report:
         findings=list(_findings(run, layers)),
         opset=trial.opset,
         roofline=_roofline(deployment.target),
-        memory=memory_estimate(study, deployment, trial),
+        memory=memory_estimate(pricing, deployment, trial),
         provenance=records.Provenance(
-            request.command, subject.source.path.name, subject.source_sha256, subject.data_sha256, trial.sha256
+            request.command, given.source.path.name, given.source_sha256, given.data_sha256, trial.sha256
         ),
     )
 
@@ -116,7 +116,7 @@ def _checked(check: Check, samples: int) -> records.Checked:
 def _attempts(run: Run) -> Iterator[records.Attempt]:
     chosen = run.verdict.candidate.trial
     for trial in chosen.bench.tried:
-        latency_ms = float(run.search.menu.problem.totals(run.search.menu.choice(trial.allocation))["latency_ms"])
+        latency_ms = float(run.search.space.problem.totals(run.search.space.choice(trial.allocation))["latency_ms"])
         yield records.Attempt(
             trial.step, trial.bytes, latency_ms, trial.tuning.error, trial.tuning.guide, trial is chosen
         )
@@ -154,22 +154,22 @@ def _notes(run: Run) -> Iterator[str]:
             yield "Layers with 32-bit activations, other than embeddings, hold their weights as float in memory."
     if deployment.target.needs_unfused_reference:
         yield "Quality was measured with Q/DQ fusion off, since onnxruntime's x86 kernels saturate on these weights."
-    if run.subject.reference.chancy:
+    if run.given.reference.chancy:
         yield (
             "The model draws random numbers. Both models were measured under one fixed draw, and with the float "
             "model's whole-number roundings of it, such as durations; the file draws its own, as the source does."
         )
-    for kind, size in _untouched(run.subject).items():
+    for kind, size in _untouched(run.given).items():
         if size > NOTABLE_SHARE * run.verdict.candidate.trial.bytes:
             yield f"{size / 1e6:.3g} MB of constants stay as they are, since {kind} has no quantized form for them."
 
 
-def _untouched(subject: Subject) -> Counter[str]:
+def _untouched(given: ModelAndData) -> Counter[str]:
     """Bytes by operator, of the matrices and attributes that belong to no layer."""
     sizes: Counter[str] = Counter()
-    left = {name: x for name, x in subject.model.weights.items() if x.ndim > 1 and x.dtype.kind == "f"}
-    left = {name: left[name] for name in left.keys() - {layer.weight for layer in subject.layers}}
-    for node in walk(subject.model.nodes):
+    left = {name: x for name, x in given.model.weights.items() if x.ndim > 1 and x.dtype.kind == "f"}
+    left = {name: left[name] for name in left.keys() - {layer.weight for layer in given.layers}}
+    for node in walk(given.model.nodes):
         sizes[op(node)] += sum(left.pop(name).nbytes for name in node.input if name in left)
         sizes[op(node)] += sum(4 * len(entry.floats) for entry in node.attribute)
     return sizes

@@ -9,9 +9,9 @@ from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
 from onnxmpq.hardware.schema import Modelled, Tabled
 from onnxmpq.hardware.target import Target
-from onnxmpq.pipeline.deployment import Shapes
-from onnxmpq.pipeline.offer import Restrictions
-from onnxmpq.pipeline.study import Calibrator
+from onnxmpq.prepare.pricing import Calibrator
+from onnxmpq.problem.allowed import Restrictions
+from onnxmpq.problem.deployment import Shapes
 from onnxmpq.quant.allocation import AllocationFile
 from onnxmpq.search.index import DEFAULT_DELTA
 

@@ -22,7 +22,7 @@ from onnxmpq.hardware.target import Target
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
 from onnxmpq.quant.fusions import Fusions
-from onnxmpq.quant.weights import Weights, opset_for, with_room_for
+from onnxmpq.quant.weights import WeightWriter, opset_for, with_room_for
 
 
 def emit(
@@ -71,7 +71,7 @@ class _Emitter:
     ) -> None:
         self.model, self.target, self.allocation, self.encodings = model, target, allocation, encodings
         self.graph = Builder(model)
-        self.weights = Weights(self.graph, target.graph.weights == "native", compact)
+        self.weights = WeightWriter(self.graph, target.graph.weights == "native", compact)
         self.layers = [step.layer for step in steps if step.layer]
         self.ranges = ranges_in_use(steps, target, allocation, ranges)
         self.in_onnxruntime = target.graph.runtime == "onnxruntime"

@@ -20,15 +20,15 @@ from onnxmpq.quant.emit import ranges_in_use
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
 
 Place = tuple[str, str]  # a tensor, and the step that reads it; no step means all its readers
-Rounding = tuple[float, float, float, float]  # step, low, high, and the share of a row's peak that adds to the step
+Quantizer = tuple[float, float, float, float]  # step, low, high, and the share of a row's peak that adds to the step
 
-_OFF: Rounding = (2.0**-40, -np.inf, np.inf, 0.0)
-_BY_ROW: Rounding = (MIN_SPAN / 127, -127.0, 127.0, 1 / 127)
+_OFF: Quantizer = (2.0**-40, -np.inf, np.inf, 0.0)
+_BY_ROW: Quantizer = (MIN_SPAN / 127, -127.0, 127.0, 1 / 127)
 
 
-def roundings_of(
+def quantizers_of(
     steps: Sequence[Step], target: Target, allocation: Allocation, ranges: Mapping[Site, Range]
-) -> dict[Place, Rounding]:
+) -> dict[Place, Quantizer]:
     found, written = {}, {step.output for step in steps}
     used = ranges_in_use(steps, target, allocation, ranges)
     for step in steps:
@@ -45,7 +45,7 @@ def roundings_of(
 
 
 class Simulator:
-    def __init__(self, model: Model, steps: Sequence[Step], fixed: Mapping[Place, Rounding] | None = None) -> None:
+    def __init__(self, model: Model, steps: Sequence[Step], fixed: Mapping[Place, Quantizer] | None = None) -> None:
         """With `fixed`, the activations are rounded in that one way, and only the weights can change."""
         self._source, self._layers = model, [step.layer for step in steps if step.layer]
         self._graph, self._fixed = Builder(model), fixed
@@ -90,12 +90,12 @@ class Simulator:
                 feed[bias] = self._source.weights[layer.bias] + (0 if shift is None else shift)
         return feed
 
-    def settings(self, roundings: Mapping[Place, Rounding]) -> Feed:
+    def settings(self, quantizers: Mapping[Place, Quantizer]) -> Feed:
         """...and for it to round its activations in this way, unless that is fixed."""
         return {
             name: np.array(value, np.float32)
             for place, names in self._settings.items()
-            for name, value in zip(names, roundings.get(place, _OFF), strict=True)
+            for name, value in zip(names, quantizers.get(place, _OFF), strict=True)
         }
 
     def _rounds(self, place: Place) -> bool:

@@ -55,7 +55,7 @@ def with_room_for(bias: Array, input_scale: np.float32, encoding: Encoding) -> E
     return replace(encoding, codes=codes, scales=scales)
 
 
-class Weights:
+class WeightWriter:
     """Each encoding is stored once, however many layers read it and in whatever layout."""
 
     def __init__(self, graph: Builder, native: bool, compact: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from onnxmpq.report import pages, text
 from onnxmpq.report.records import to_json
 
-Kind = Literal["diagnosis", "sweep", "comparison", "inspection", "judgement", "audit"]
+Kind = Literal["diagnosis", "sweep", "comparison", "inspection", "difference", "audit"]
 
 
 class Document(dict[str, Any]):

@@ -94,7 +94,7 @@ def sweep(found: Found) -> str:
     return "\n\n".join([table(*sweep_rows(found)), *_notes(found)])
 
 
-def judgement(found: Found) -> str:
+def difference(found: Found) -> str:
     before, after = found["float"], found["quantized"]
     low, high = (plain(end) or "∞" for end in found["intervals"]["error"])
     rows = [

@@ -7,15 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from onnxmpq.metrics import ERROR_NAMES
+from onnxmpq.quantities import QUANTITIES
 from onnxmpq.report.records import Checked, Report
 from onnxmpq.report.text import Rows, findings
 from onnxmpq.report.wording import SOURCES, amount, plain, rounded_up, speed_up, table
-
-_BUDGETS = {
-    "bytes": ("size", "--max-size", "smallest size"),
-    "latency_ms": ("latency", "--max-latency", "least latency"),
-    "energy_mj": ("energy", "--max-energy", "least energy"),
-}
 
 
 def heading(report: Report) -> str:
@@ -110,8 +105,8 @@ def summary(report: Report, markdown: bool = False) -> str:
 
 def suggested(name: str, value: float) -> tuple[str, str]:
     """The option for a budget or a goal, and `value` as it would be typed: rounded up, so that it still holds."""
-    if name in _BUDGETS:
-        return _BUDGETS[name][1], amount(name, value, upward=True).replace(" ", "")
+    if name in QUANTITIES:
+        return QUANTITIES[name].option, amount(name, value, upward=True).replace(" ", "")
     return f"--max-{name}", rounded_up(value)
 
 
@@ -124,10 +119,10 @@ def miss(report: Report) -> str:
         sentences.append(f"A search met them all with {' '.join(options.values())}.")
     for name, option in () if report.would_do_together else options.items():
         least = next((amount(name, x.value, upward=True) for x in missed if x.name == name == report.out_of_reach), "")
-        if name not in _BUDGETS:
+        if name not in QUANTITIES:
             sentences.append(f"The nearest goal that was met is {option}.")
         elif least == amount(name, report.would_do[name], upward=True):
-            sentences.append(f"The {_BUDGETS[name][2]} that can be reached is {least} ({option}).")
+            sentences.append(f"The {QUANTITIES[name].least} that can be reached is {least} ({option}).")
         else:
             sentences.append(f"A search met the other checks too with {option}.")
     if not options:
@@ -170,8 +165,8 @@ def ticket(report: Report) -> str:
 
 
 def _shown(check: Checked) -> tuple[str, str, str]:
-    if check.name in _BUDGETS:
-        return _BUDGETS[check.name][0], amount(check.name, check.value), amount(check.name, check.limit)
+    if check.name in QUANTITIES:
+        return QUANTITIES[check.name].word, amount(check.name, check.value), amount(check.name, check.limit)
     return check.name, f"{check.value:.3g}", f"{check.limit:.3g}"
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from onnxmpq.quantities import QUANTITIES
+
 SOURCES = {"measured": "measured", "table": "estimate, from a table", "model": "estimate, from a model"}
 
 
@@ -38,9 +40,8 @@ def amount(quantity: str, value: float | None, upward: bool = False) -> str:
     """With its unit, to three or four digits; `upward` rounds so that the result works as a budget."""
     if value is None:
         return ""
-    unit, size = {"latency_ms": ("ms", 1.0), "energy_mj": ("mJ", 1.0)}.get(quantity) or (
-        ("MB", 1e6) if value >= 1e6 else ("kB", 1e3)
-    )
-    decimals = max(2 + (quantity == "bytes") - math.floor(math.log10(max(value / size, 1e-9))), 0)
+    units = QUANTITIES[quantity].shown_units
+    unit, size = next((x for x in units.items() if value >= x[1]), list(units.items())[-1])
+    decimals = max(QUANTITIES[quantity].digits - 1 - math.floor(math.log10(max(value / size, 1e-9))), 0)
     shown = math.ceil(value / size * 10**decimals) / 10**decimals if upward else value / size
     return f"{shown:.{decimals}f} {unit}"

@@ -14,7 +14,7 @@ from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.save import save
-from onnxmpq.runtime.profiles import Kernel, Profiler, uninterrupted
+from onnxmpq.runtime.profiles import KernelTime, Profiler, uninterrupted
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner
 
@@ -50,14 +50,14 @@ class _ProfiledSession:
     def run(self, feed: Feed) -> object:
         return self._session.run(feed)
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelTime]:
         with self._folder:
             events = json.loads(Path(self._session.native.end_profiling()).read_bytes(), strict=False)
         times = defaultdict(list)
         for event in events:
             if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
                 times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e3)
-        return [Kernel(name, op, float(np.quantile(uninterrupted(x), STEADY))) for (name, op), x in times.items()]
+        return [KernelTime(name, op, float(np.quantile(uninterrupted(x), STEADY))) for (name, op), x in times.items()]
 
 
 class OpenVino(NamedTuple):
@@ -101,12 +101,12 @@ class _ProfiledModel(_CompiledModel):
             self._readings.append(self.request.profiling_info)
         return outputs
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelTime]:
         readings, self._readings = self._readings or [], None
         means = np.array([[x.real_time.total_seconds() * 1e3 for x in reading] for reading in readings]).T
         durations = np.diff(means * np.arange(1, len(readings) + 1), prepend=0)
         ran = ((x, np.mean(uninterrupted(own)).clip(0)) for x, own in zip(readings[-1], durations, strict=True))
-        return [Kernel(x.node_name, x.node_type, float(ms)) for x, ms in ran if x.real_time]
+        return [KernelTime(x.node_name, x.node_type, float(ms)) for x, ms in ran if x.real_time]
 
 
 def import_openvino() -> ModuleType:

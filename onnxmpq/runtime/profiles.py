@@ -12,14 +12,14 @@ from onnxmpq.runtime.timing import Runner, cpu_clock, take_turns
 INTERRUPTION_MS = 0.4  # a scheduler gives another process the core for longer than this
 
 
-class Kernel(NamedTuple):
+class KernelTime(NamedTuple):
     name: str
     op: str
     ms: float
 
 
 class Profiler(Runner, Protocol):
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelTime]:
         """What ran, after the runtime's own optimisation, in order. Ends the profile."""
 
 
@@ -29,7 +29,7 @@ def uninterrupted(durations: Sequence[float]) -> list[float]:
     return [ms for ms in durations if ms < limit]
 
 
-def profile(profilers: Sequence[Profiler], feed: Feed, seconds: float) -> list[list[Kernel]]:
+def profile(profilers: Sequence[Profiler], feed: Feed, seconds: float) -> list[list[KernelTime]]:
     wall, cpu = time.perf_counter(), cpu_clock()()
     turns = take_turns(profilers, feed, seconds)
     share = min((cpu_clock()() - cpu) / (time.perf_counter() - wall), 1)
@@ -37,7 +37,7 @@ def profile(profilers: Sequence[Profiler], feed: Feed, seconds: float) -> list[l
     return [without_waits(x.kernels(), ms, share if x.on_cpu else 1) for x, ms in zip(profilers, totals, strict=True)]
 
 
-def without_waits(kernels: Sequence[Kernel], total_ms: float, share: float) -> list[Kernel]:
+def without_waits(kernels: Sequence[KernelTime], total_ms: float, share: float) -> list[KernelTime]:
     """A kernel that outlasts the scheduler's slice is interrupted in every run, and has only a `share` of its time.
 
     So the longest are cut to that share, until all add up to no more than the `total_ms` that a run really takes.

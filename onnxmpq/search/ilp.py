@@ -54,7 +54,9 @@ def solve(
         solver.setSolution(options, everyone[:options], np.isin(everyone[:options], start).astype(float))
     solver.run()
     if not _has_answer(solver) and solver.getModelStatus() == highspy.HighsModelStatus.kSolutionLimit:
-        solver.setOptionValue("mip_max_nodes", PATIENT_NODES)  # to run out of nodes does not show that there is no answer
+        solver.setOptionValue(
+            "mip_max_nodes", PATIENT_NODES
+        )  # to run out of nodes does not show that there is no answer
         solver.setOptionValue("mip_max_improving_sols", 1)
         solver.run()
     if not _has_answer(solver):

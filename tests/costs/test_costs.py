@@ -7,10 +7,10 @@ import onnxmpq
 from onnxmpq import InputError
 from onnxmpq.costs.profiled import non_negative_fit, predict_costs
 from onnxmpq.formats import FLOAT
-from onnxmpq.hardware.schema import Timing
+from onnxmpq.hardware.schema import ProfiledOperator
 from onnxmpq.hardware.target import load_target
 from onnxmpq.hardware.work import Work, Workload
-from onnxmpq.pipeline.deployment import deployed_feed, trace_at
+from onnxmpq.problem.deployment import deployed_feed, trace_at
 from onnxmpq.runtime.session import trace
 
 KERNEL = """format = 1
@@ -89,7 +89,8 @@ def test_a_table_recovers_the_law_behind_its_timings():
 
     sizes = np.random.default_rng(0).lognormal([13, 8], 1, (40, 2))
     timings = [
-        Timing(op="conv", macs=m, weights=0, reads=r, writes=0, latency_ms={"float": law(m, r)}) for m, r in sizes
+        ProfiledOperator(op="conv", macs=m, weights=0, reads=r, writes=0, latency_ms={"float": law(m, r)})
+        for m, r in sizes
     ]
     work = Workload({"new": Work("conv", 70_000, 0, 0, 300, 300, 300)}, {}, {})
     costs = predict_costs([], {"new": [FLOAT]}, work, load_target("cpu"), timings)

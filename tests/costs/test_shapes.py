@@ -5,8 +5,8 @@ import pytest
 from graphs import build, loaded, transformer
 
 import onnxmpq
-from onnxmpq.pipeline import deployment
-from onnxmpq.pipeline.deployment import deployed_feed, trace_at
+from onnxmpq.problem import deployment
+from onnxmpq.problem.deployment import deployed_feed, trace_at
 from onnxmpq.runtime.session import trace
 
 SERIES = """g (float[t, 8] x) => (y) {{

@@ -85,8 +85,8 @@ def random_model(seed):
 
 @pytest.mark.parametrize("seed", range(len(BLOCKS) + 3))
 def test_any_graph(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxmpq.pipeline.refinement.EPOCHS", 1)
-    monkeypatch.setattr("onnxmpq.pipeline.refinement.VARIATIONS", 2)
+    monkeypatch.setattr("onnxmpq.tune.refinement.EPOCHS", 1)
+    monkeypatch.setattr("onnxmpq.tune.refinement.VARIATIONS", 2)
     model, options, data = random_model(seed), OPTIONS[seed % len(OPTIONS)], normal(64, 8, 32, seed=seed)
     result = onnxmpq.quantize(model, data, **options)
     written = result.model

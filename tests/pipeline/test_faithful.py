@@ -17,32 +17,32 @@ TWO_NORMS = """g (float[n, 4, 6, 6] x) => (float[n, 8, 6, 6] y) {
 }"""
 
 
-def test_a_sound_model_is_normalised_whole(subject_of):
-    assert subject_of(cnn(), 16).notes == []
+def test_a_sound_model_is_normalised_whole(given_of):
+    assert given_of(cnn(), 16).notes == []
 
 
-def test_only_the_node_that_a_pass_gets_wrong_is_left_as_it_was(subject_of, monkeypatch):
+def test_only_the_node_that_a_pass_gets_wrong_is_left_as_it_was(given_of, monkeypatch):
     def faulty(model, node, *sizes):
         found = sound(model, node, *sizes)
         return (found[0] * 1.01, found[1]) if found and node.name == "make_b" else found
 
     sound, source = normalise._affine, build(TWO_NORMS, wa=(8, 4, 1, 1), wc=(8, 8, 1, 1), s=(8, 1, 1))
     monkeypatch.setattr(normalise, "_affine", faulty)
-    subject, feed = subject_of(source, 16), inputs_for(source, 2, seed=3)
-    assert [node.op_type for node in subject.model.nodes] == ["Conv", "Mul", "Relu", "Conv"]
-    np.testing.assert_allclose(run(subject.model, feed), run(source, feed), atol=1e-5)
-    assert ["make_b" in note for note in subject.notes] == [True]
+    given, feed = given_of(source, 16), inputs_for(source, 2, seed=3)
+    assert [node.op_type for node in given.model.nodes] == ["Conv", "Mul", "Relu", "Conv"]
+    np.testing.assert_allclose(run(given.model, feed), run(source, feed), atol=1e-5)
+    assert ["make_b" in note for note in given.notes] == [True]
 
 
-def test_a_pass_that_breaks_the_graph_is_left_out(subject_of, monkeypatch):
+def test_a_pass_that_breaks_the_graph_is_left_out(given_of, monkeypatch):
     monkeypatch.setattr(normalise, "_evaluate", lambda *_: [np.zeros((3, 3), np.float32)])
     source = build("g (float[n, 8] x) => (float[n, 8] y) { t = Neg (w) a = Gemm (x, t) y = Relu (a) }", w=(8, 8))
-    subject, feed = subject_of(source, 16), inputs_for(source, 2)
-    np.testing.assert_allclose(run(subject.model, feed), run(source, feed), atol=1e-5)
-    assert subject.notes
+    given, feed = given_of(source, 16), inputs_for(source, 2)
+    np.testing.assert_allclose(run(given.model, feed), run(source, feed), atol=1e-5)
+    assert given.notes
 
 
-def test_a_conversion_that_changes_the_function_is_refused_by_its_node(subject_of, monkeypatch):
+def test_a_conversion_that_changes_the_function_is_refused_by_its_node(given_of, monkeypatch):
     def relabelled(model, opset):
         shell = onnx.ModelProto.FromString(model.shell.SerializeToString())
         shell.opset_import[0].version = opset
@@ -51,14 +51,14 @@ def test_a_conversion_that_changes_the_function_is_refused_by_its_node(subject_o
     monkeypatch.setattr(normalise, "at_least", relabelled)
     text = "g (float[n, 4, 8] x) => (float[n, 4, 8] y) { s = Softmax (x) y = MatMul (s, w) }"
     with pytest.raises(onnxmpq.InputError, match="first at Softmax 'make_s'"):
-        subject_of(build(text, 11, w=(8, 8)), 16)
+        given_of(build(text, 11, w=(8, 8)), 16)
 
 
-def test_an_output_left_to_chance_is_no_fault_of_the_normalised_model(subject_of):
+def test_an_output_left_to_chance_is_no_fault_of_the_normalised_model(given_of):
     text = """g (float[n, 8] x) => (float[n, 8] y, int32[n, 9] z) {
         y = MatMul (x, w)  z = Multinomial <sample_size = 9> (y)
     }"""
-    assert subject_of(build(text, w=(8, 8)), 16).notes == []
+    assert given_of(build(text, w=(8, 8)), 16).notes == []
 
 
 def listing(model, names):
@@ -129,8 +129,8 @@ REGIONS = {
 @pytest.mark.parametrize("options", [{}, {"effort": "max", "minimize": "size"}, {"calibrator": "kl"}], ids=str)
 @pytest.mark.parametrize("regions", REGIONS)
 def test_most_feeds_may_leave_the_layers_with_nothing_to_do(regions, options, monkeypatch):
-    monkeypatch.setattr("onnxmpq.pipeline.refinement.EPOCHS", 1)
-    monkeypatch.setattr("onnxmpq.pipeline.refinement.VARIATIONS", 2)
+    monkeypatch.setattr("onnxmpq.tune.refinement.EPOCHS", 1)
+    monkeypatch.setattr("onnxmpq.tune.refinement.VARIATIONS", 2)
     weights = {"wc": (16, 8, 3, 3), "bc": (16,), "wd": (16, 1, 2, 2), "wu": (16, 16, 2, 2), "wm": (16, 32)}
     text = f"g (float[n, 8, 6, 6] x, int64[n] kinds) => (float[k, 32] y) {{ {REGIONS[regions]} {HEAD} }}"
     source = build(text, table=(40, 32), least=np.float32(-1), **weights)

@@ -11,9 +11,9 @@ from scipy.special import rel_entr, softmax
 
 import onnxmpq
 from onnxmpq.goals import Check
-from onnxmpq.pipeline.bench import Trial
 from onnxmpq.resources import bundled
 from onnxmpq.runtime.timing import Timing
+from onnxmpq.tune.evaluator import Trial
 
 
 def quantize(source, **options):
@@ -110,14 +110,14 @@ def test_integer_kernels_that_turn_out_slower_are_given_up(monkeypatch, sure_mar
 
     (timing := cached_property(clock)).__set_name__(Trial, "timing")
     monkeypatch.setattr(Trial, "timing", timing)
-    monkeypatch.setattr("onnxmpq.pipeline.budgeting.SURE_MARGIN_MS", sure_margin_ms)
+    monkeypatch.setattr("onnxmpq.tune.budgets.SURE_MARGIN_MS", sure_margin_ms)
     result = quantize(mlp(), shape={"x": (256, 128)})
     assert (result.met, {layer.format for layer in result.report.layers}) == (True, {"w8a32"})
 
 
 @pytest.mark.parametrize(("latency_ms", "met"), [(10.29, True), (10.4, False)])
 def test_a_tie_with_the_float_model_is_3_percent(monkeypatch, latency_ms, met):
-    monkeypatch.setattr("onnxmpq.pipeline.bench.time_against", lambda *_, **__: Timing(10.0, latency_ms, 0.0))
+    monkeypatch.setattr("onnxmpq.tune.evaluator.time_against", lambda *_, **__: Timing(10.0, latency_ms, 0.0))
     result = quantize(mlp(), effort="fast")
     assert (result.met, list(result.report.would_do)) == (met, [] if met else ["latency_ms"])
 
@@ -157,8 +157,8 @@ def test_labels_give_the_accuracy_of_the_validation_samples():
 def test_several_targets_share_one_study_and_each_replays_alone(tmp_path, monkeypatch):
     from onnxmpq.pipeline import preparation
 
-    studies, study = [], preparation.study
-    monkeypatch.setattr(preparation, "study", lambda *a, **k: studies.append(1) or study(*a, **k))
+    studies, price_formats = [], preparation.price_formats
+    monkeypatch.setattr(preparation, "price_formats", lambda *a, **k: studies.append(1) or price_formats(*a, **k))
     names, data = ["cpu", "nvidia-h100", "ethos-u", "bismo-edge"], inputs_for(cnn(), 64)
     results = onnxmpq.quantize_many(cnn(), data, names, out=tmp_path)
     assert [result.path for result in results] == [tmp_path / name / "model.onnx" for name in names]

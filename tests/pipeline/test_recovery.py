@@ -63,8 +63,8 @@ def test_smoothquant_rescues_a_target_without_float():
 @pytest.fixture(scope="module", autouse=True)
 def brief_recovery():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("onnxmpq.pipeline.refinement.MAX_STEPS", 200)
-        patch.setattr("onnxmpq.pipeline.refinement.MAX_SAMPLES", 512)
+        patch.setattr("onnxmpq.tune.refinement.MAX_STEPS", 200)
+        patch.setattr("onnxmpq.tune.refinement.MAX_SAMPLES", 512)
         yield
 
 

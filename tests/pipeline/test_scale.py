@@ -27,7 +27,7 @@ def test_the_ways_of_a_huge_model_give_the_same_quality(tmp_path, monkeypatch, s
     onnx.save(source(), tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
     for setting in "runtime.borrowing.MAX_COPIED_BYTES", "runtime.borrowing.MIN_BORROWED_BYTES", "memory.SHED_AFTER":
         monkeypatch.setattr(f"onnxmpq.{setting}", 600)
-    monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 1)
+    monkeypatch.setattr("onnxmpq.prepare.rounding.PART_BYTES", 1)
     monkeypatch.setattr("onnxmpq.graph.save.MAX_INLINE_BYTES", 1)
     huge = onnxmpq.quantize(tmp_path / "model.onnx", data, out=tmp_path / "out", **options | {"max_size": "24%"})
     assert huge.report.quantized.bytes == sum(file.stat().st_size for file in (tmp_path / "out").glob("model.onnx*"))
@@ -131,7 +131,7 @@ def test_dasks_memory_manager_leaves_each_worker_its_copy_of_the_model():
 
 def test_two_workers_of_which_one_is_killed_give_the_local_result(monkeypatch):
     data = inputs_for(cnn(), 160)
-    monkeypatch.setattr("onnxmpq.pipeline.rounding.PART_BYTES", 100_000)
+    monkeypatch.setattr("onnxmpq.prepare.rounding.PART_BYTES", 100_000)
     local = onnxmpq.quantize(cnn(), data, **OPTIONS | {"max_size": "22%"})
     with LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50

@@ -5,8 +5,8 @@ from graphs import build, cnn, inputs_for, normal, run, sqnr_db, transformer
 import onnxmpq
 from onnxmpq.formats import Grid
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.calibrated import Calibration
-from onnxmpq.pipeline.study import Wanted, study
+from onnxmpq.prepare.calibration import Calibration
+from onnxmpq.prepare.pricing import Wanted, price_formats
 from onnxmpq.recovery.channels import find_groups
 from onnxmpq.recovery.curvature import Curvature
 from onnxmpq.recovery.gptq import round_compensated
@@ -47,34 +47,34 @@ def test_a_rounding_does_not_depend_on_which_other_grids_are_wanted():
         np.testing.assert_array_equal(together.codes, round_compensated(weights, [grid], curvature, True)[0].codes)
 
 
-def test_compensation_lowers_the_held_out_error_of_every_kind_of_convolution(subject_of):
-    subject = subject_of(cnn())
+def test_compensation_lowers_the_held_out_error_of_every_kind_of_convolution(given_of):
+    given = given_of(cnn())
     base, wanted = (
-        Calibration(subject, [load_target("cpu").graph]).plain,
-        Wanted({x.store: {Grid(3)} for x in subject.layers}),
+        Calibration(given, [load_target("cpu").graph]).plain,
+        Wanted({x.store: {Grid(3)} for x in given.layers}),
     )
-    nearest, compensated = (study(subject, base, wanted, how).prices.weights for how in ("plain", "compensated"))
+    nearest, compensated = (price_formats(given, base, wanted, how).prices.weights for how in ("plain", "compensated"))
     assert all(
         compensated[store][Grid(3)] < nearest[store][Grid(3)] for store in nearest if store != "make_a"
     )  # reads white noise
 
 
 @pytest.mark.parametrize(("source", "multiplies"), [(cnn, 0), (transformer, 1)])
-def test_any_rescaling_of_the_groups_leaves_the_function_unchanged(subject_of, source, multiplies):
-    subject, rng = subject_of(source(), 16), np.random.default_rng(0)
-    groups, transforms = find_groups(subject.model, subject.layers, subject.seen), {}
+def test_any_rescaling_of_the_groups_leaves_the_function_unchanged(given_of, source, multiplies):
+    given, rng = given_of(source(), 16), np.random.default_rng(0)
+    groups, transforms = find_groups(given.model, given.layers, given.seen), {}
     for group in groups:
-        channels = next(subject.seen[name].shape[axis] for name, axis in group.axes.items())
+        channels = next(given.seen[name].shape[axis] for name, axis in group.axes.items())
         transforms[group] = rng.normal(size=channels) * group.shiftable, rng.lognormal(size=channels)
-    model, feed = rescaled(subject.model, subject.layers, transforms), inputs_for(source(), 8, seed=1)
+    model, feed = rescaled(given.model, given.layers, transforms), inputs_for(source(), 8, seed=1)
     assert (len(groups), sum(group.needs_multiply for group in groups)) == (3, multiplies)
     assert sqnr_db(run(source(), feed), run(model, feed)) > 80
 
 
-def test_rescaled_statistics_are_those_of_the_rescaled_model(subject_of):
-    subject = subject_of(transformer(), 32)
-    base = Calibration(subject, [load_target("cpu").graph]).rescaled(8)
-    for name, seen in calibrate(base.model, {x.input: -1 for x in base.layers[1:]}, subject.samples.calibration)[
+def test_rescaled_statistics_are_those_of_the_rescaled_model(given_of):
+    given = given_of(transformer(), 32)
+    base = Calibration(given, [load_target("cpu").graph]).rescaled(8)
+    for name, seen in calibrate(base.model, {x.input: -1 for x in base.layers[1:]}, given.samples.calibration)[
         0
     ].items():
         np.testing.assert_allclose(base.statistics[name].high, seen.high, rtol=1e-3, atol=1e-3)

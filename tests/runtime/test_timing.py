@@ -5,7 +5,7 @@ import pytest
 from graphs import inputs_for, mlp
 
 from onnxmpq.runtime.engines import OpenVino, import_openvino
-from onnxmpq.runtime.profiles import Kernel, uninterrupted, without_waits
+from onnxmpq.runtime.profiles import KernelTime, uninterrupted, without_waits
 from onnxmpq.runtime.timing import cpu_clock, time_against
 
 
@@ -38,7 +38,9 @@ def test_a_device_is_timed_while_the_thread_waits_for_it():
 
 def test_interruptions_are_taken_out_of_a_profile():
     assert uninterrupted([0.11, 6.1, 0.1, 3.1]) == [0.11, 0.1]
-    found = without_waits([Kernel("a", "", 1), Kernel("b", "", 15), Kernel("c", "", 12)], total_ms=10, share=1 / 3)
+    found = without_waits(
+        [KernelTime("a", "", 1), KernelTime("b", "", 15), KernelTime("c", "", 12)], total_ms=10, share=1 / 3
+    )
     assert [kernel.ms for kernel in found] == pytest.approx([1, 5, 4])
 
 

@@ -7,36 +7,36 @@ import numpy as np
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Format
-from onnxmpq.pipeline.bench import Bench
-from onnxmpq.pipeline.indexing import index_for, performance_of
-from onnxmpq.pipeline.menu import build_menu
 from onnxmpq.pipeline.preparation import prepare_search
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.problem.space import search_space
 from onnxmpq.report.records import document
 from onnxmpq.search.exact import Exact
 from onnxmpq.search.problem import pareto_front
+from onnxmpq.tune.evaluator import Bench
+from onnxmpq.tune.indexing import index_for, performance_of
 
 
-def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
-    if not subject.layers:
+def sweep(given: ModelAndData, request: Request, scratch: Path) -> dict[str, Any]:
+    if not given.layers:
         raise InputError("The model has no float weights that can be quantized, so there is nothing to sweep.")
-    prepared = prepare_search(subject, request, scratch)
-    study, deployment = prepared.study, prepared.deployments[0]
-    menu, float_ms = build_menu(study, deployment), deployment.costs.of_float_model["latency_ms"]
-    bench = Bench(subject, deployment.target, prepared.feed, scratch, compact=True, closely=False)
+    prepared = prepare_search(given, request, scratch)
+    pricing, deployment = prepared.pricing, prepared.deployments[0]
+    space, float_ms = search_space(pricing, deployment), deployment.costs.of_float_model["latency_ms"]
+    bench = Bench(given, deployment.target, prepared.feed, scratch, compact=True, closely=False)
 
     def measured(choice: Array) -> dict[str, Any]:
-        allocation = menu.allocation(choice)
-        encodings = study.encodings_for(allocation, deployment.steps, deployment.target)
-        trial = bench.write(study.base, allocation, encodings, study.prices.ranges)
+        allocation = space.allocation(choice)
+        encodings = pricing.encodings_for(allocation, deployment.steps, deployment.target)
+        trial = bench.write(pricing.base, allocation, encodings, pricing.prices.ranges)
         quality, timing = trial.validation, trial.timing
         latency_ms = (
             timing.latency_ms / timing.float_ms * float_ms
             if timing
-            else float(menu.problem.totals(choice)["latency_ms"])
+            else float(space.problem.totals(choice)["latency_ms"])
         )
-        raw, gated = index_for(subject, request.delta, quality).of(trial.bytes, latency_ms, performance_of(quality))
+        raw, gated = index_for(given, request.delta, quality).of(trial.bytes, latency_ms, performance_of(quality))
         return {
             "bytes": trial.bytes,
             "latency_ms": latency_ms,
@@ -50,25 +50,25 @@ def sweep(subject: Subject, request: Request, scratch: Path) -> dict[str, Any]:
     uniform, mixed = [], []
     fixed = {
         f.weight_bits
-        for step, f in menu.options
+        for step, f in space.options
         if step.layer and f.weight_bits <= 8 and not (f.coded or f.block or f.floating)
     }
     for bits in sorted(fixed, reverse=True):
-        choice = menu.uniform(Format(bits, 8))
+        choice = space.uniform(Format(bits, 8))
         uniform.append({"bits": bits, **measured(choice)})
-        totals = menu.problem.totals(choice)
+        totals = space.problem.totals(choice)
         limits = {quantity: float(totals[quantity]) for quantity in ("bytes", "latency_ms")}
-        if (best := Exact(menu.problem).best(["error"], limits, choice)) is not None:
+        if (best := Exact(space.problem).best(["error"], limits, choice)) is not None:
             mixed.append(measured(best))
     knee = max(uniform, key=lambda row: row["index"]["gated"], default=None)
     front = pareto_front(np.array([row["error"] for row in mixed]), np.array([row["bytes"] for row in mixed]))
     return document(
         {
             "target": deployment.target.name,
-            "task": subject.metric.task,
+            "task": given.metric.task,
             "latency_source": deployment.costs.source,
-            "float": {"bytes": subject.source.bytes, "latency_ms": float_ms},
-            "notes": subject.notes,
+            "float": {"bytes": given.source.bytes, "latency_ms": float_ms},
+            "notes": given.notes,
             "uniform": uniform,
             "mixed": [mixed[index] for index in front],
             "knee_bits": knee["bits"] if knee and knee["index"]["gated"] > 0 else None,

@@ -13,7 +13,7 @@ from onnxmpq.graph.load import Source
 from onnxmpq.graph.model import Model, op
 from onnxmpq.graph.normalise import PASSES, converted, normalise, sparing
 from onnxmpq.graph.surgery import cut
-from onnxmpq.pipeline.reference import Case
+from onnxmpq.prepare.reference import Case
 from onnxmpq.runtime.session import RuntimeRefusal, Session
 
 # Of noise to signal. Arithmetic in another order stays far below these, and int8 far above the first.

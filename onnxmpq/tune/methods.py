@@ -10,37 +10,39 @@ from onnxmpq.formats import Array, Format
 from onnxmpq.graph.model import attributes
 from onnxmpq.graph.steps import Step
 from onnxmpq.metrics import Quality
-from onnxmpq.pipeline.budgeting import Method
-from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.indexing import index_for, performance_of
-from onnxmpq.pipeline.menu import Menu
 from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.study import Study
-from onnxmpq.pipeline.subject import Subject
-from onnxmpq.quant.simulator import Simulator, roundings_of
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.pricing import Pricing
+from onnxmpq.problem.deployment import Deployment
+from onnxmpq.problem.space import SearchSpace
+from onnxmpq.quant.simulator import Simulator, quantizers_of
 from onnxmpq.runtime.session import Session
 from onnxmpq.search import evoq, haq
 from onnxmpq.search.index import never_rising
 from onnxmpq.search.problem import Limits
+from onnxmpq.tune.budgets import Method
+from onnxmpq.tune.indexing import index_for, performance_of
 
 REAL_SAMPLES, REWARD_SAMPLES = 32, 8
 
 
 class Methods:
-    def __init__(self, subject: Subject, study: Study, deployment: Deployment, menu: Menu, request: Request) -> None:
-        self.subject, self.study, self.deployment, self.menu, self.request = subject, study, deployment, menu, request
+    def __init__(
+        self, given: ModelAndData, pricing: Pricing, deployment: Deployment, space: SearchSpace, request: Request
+    ) -> None:
+        self.given, self.pricing, self.deployment, self.space, self.request = given, pricing, deployment, space, request
         self.front: list[dict[str, float]] = []  # predicted, from the latest evolution
         self._qualities: dict[tuple[bytes, int], Quality] = {}
 
     def chosen(self) -> Method | None:
         """None for the exact search, which is also the one for a model with nothing to choose."""
-        if not self.study.base.layers:
+        if not self.pricing.base.layers:
             return None
         return {
             "evoq": self.by_evoq,
             "haq": self.by_haq,
             "quide": self.by_quide,
-            "uniform": self.menu.best_uniform,
+            "uniform": self.space.best_uniform,
         }.get(self.request.search)
 
     @property
@@ -48,7 +50,7 @@ class Methods:
         return len(self._qualities)
 
     def by_evoq(self, objective: str, limits: Limits, score: evoq.Score | None = None) -> Array | None:
-        problem, seeds = self.menu.problem, self.menu.uniform_choices()
+        problem, seeds = self.space.problem, self.space.uniform_choices()
         found = evoq.evolve(problem, objective, limits, self._rng(), seeds=seeds, evaluate=self.error, score=score)
         totals = problem.totals(found.front)
         self.front = [
@@ -58,7 +60,7 @@ class Methods:
 
     def by_quide(self, objective: str, limits: Limits) -> Array | None:
         """Evolves on I′ whatever the objective. P is read off real runs of the uniform widths, by summed price."""
-        index, (prices, performances) = index_for(self.subject, self.request.delta), self._performance_curve
+        index, (prices, performances) = index_for(self.given, self.request.delta), self._performance_curve
 
         def score(totals: Mapping[str, Array]) -> Array:
             performance = np.interp(np.sqrt(np.maximum(totals["error"], 0)), prices, performances)
@@ -67,7 +69,7 @@ class Methods:
         return self.by_evoq("bytes", limits, score)
 
     def by_haq(self, objective: str, limits: Limits) -> Array | None:
-        search = partial(haq.search, self.menu.problem, objective, limits, self.observed, self._rng())
+        search = partial(haq.search, self.space.problem, objective, limits, self.observed, self._rng())
         if self.request.real_reward:
             return search(
                 episodes=haq.EPISODES // 3, evaluate=lambda choice: self.quality(choice, REWARD_SAMPLES).guide
@@ -78,7 +80,7 @@ class Methods:
     def observed(self) -> haq.Layers:
         steps = self.deployment.steps
         units = [unit for unit, step in enumerate(steps) if step.layer]
-        bits = [(format_.weight_bits, format_.activation_bits) for _, format_ in self.menu.options]
+        bits = [(format_.weight_bits, format_.activation_bits) for _, format_ in self.space.options]
         return haq.Layers(np.array(units), np.array([self._features(steps[unit]) for unit in units]), np.array(bits))
 
     def error(self, choice: Array) -> float:
@@ -87,15 +89,15 @@ class Methods:
     def quality(self, choice: Array, samples: int = REAL_SAMPLES) -> Quality:
         """From real forward passes, all in one session."""
         if (key := (choice.tobytes(), samples)) not in self._qualities:
-            allocation, steps, target = self.menu.allocation(choice), self.deployment.steps, self.deployment.target
-            settings = self._simulator.weights(self.study.encodings_for(allocation, steps, target))
-            settings |= self._simulator.settings(roundings_of(steps, target, allocation, self.study.prices.ranges))
-            self._qualities[key] = self.subject.tuning_quality(self._session, settings, samples)
+            allocation, steps, target = self.space.allocation(choice), self.deployment.steps, self.deployment.target
+            settings = self._simulator.weights(self.pricing.encodings_for(allocation, steps, target))
+            settings |= self._simulator.settings(quantizers_of(steps, target, allocation, self.pricing.prices.ranges))
+            self._qualities[key] = self.given.tuning_quality(self._session, settings, samples)
         return self._qualities[key]
 
     @cached_property
     def _simulator(self) -> Simulator:
-        return Simulator(self.study.base.steady, self.deployment.steps)
+        return Simulator(self.pricing.base.steady, self.deployment.steps)
 
     @cached_property
     def _session(self) -> Session:
@@ -104,10 +106,10 @@ class Methods:
     @cached_property
     def _performance_curve(self) -> tuple[Array, Array]:
         """The square root of the summed price, ascending, and a P that never rises with it."""
-        choices = np.unique([self.menu.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)
-        prices = np.sqrt(np.maximum(self.menu.problem.totals(choices)["error"], 0))
+        choices = np.unique([self.space.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)
+        prices = np.sqrt(np.maximum(self.space.problem.totals(choices)["error"], 0))
         order = np.argsort(prices)
-        found = [performance_of(self.quality(choice, len(self.subject.tuning))) for choice in choices[order]]
+        found = [performance_of(self.quality(choice, len(self.given.tuning))) for choice in choices[order]]
         return np.array([0, *prices[order]]), never_rising([1, *found])
 
     def _features(self, step: Step) -> list[float]:

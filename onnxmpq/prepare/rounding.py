@@ -14,14 +14,14 @@ from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.memory import shed, spilled
 from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap, spread
-from onnxmpq.pipeline.calibrated import Calibrated
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.calibration import Calibrated
+from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.quant.encoding import Encoding, round_nearest
 from onnxmpq.recovery.curvature import Curvature, measure_curvature, moment_bytes
 from onnxmpq.recovery.gptq import round_compensated
 
 T = TypeVar("T")
-Encodings = dict[str, dict[Grid, Encoding]]  # by store
+EncodingsByGrid = dict[str, dict[Grid, Encoding]]  # by store
 Grids = Mapping[str, Collection[Grid]]
 
 ROUNDING = "Rounding weights"
@@ -30,7 +30,7 @@ FLOPS = 40e9  # of one core, for estimates
 MAX_COLUMNS = 16_384  # beyond this, one layer's second moments would pass 1 GB
 
 
-def nearest(base: Calibrated, grids: Grids, correct_bias: bool = True) -> Encodings:
+def nearest(base: Calibrated, grids: Grids, correct_bias: bool = True) -> EncodingsByGrid:
     return _rounded(base, grids, {}, correct_bias)
 
 
@@ -40,7 +40,7 @@ def nearest_on(base: Calibrated, grids: Mapping[str, Grid], correct_bias: bool =
     return {store: found[store][grid] for store, grid in grids.items()}
 
 
-def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) -> Encodings:
+def compensated(given: ModelAndData, base: Calibrated, grids: Grids, cache: Cache) -> EncodingsByGrid:
     """Each part is a stage of its own, which a run that was killed does not repeat.
 
     A part's layers are all watched, with or without a grid, so that no store's rounding depends on the others'.
@@ -50,7 +50,7 @@ def compensated(subject: Subject, base: Calibrated, grids: Grids, cache: Cache) 
     parts = {cache.under(part): {store: grids.get(store, []) for store in part} for part in wanted}
     found = {stage: stage.read("rounding") for stage in parts}
     missing = [stage for stage in parts if found[stage] is None]
-    job = partial(_round_part, base, subject.metric, subject.samples.fit, subject.example)
+    job = partial(_round_part, base, given.metric, given.samples.fit, given.example)
     results = spread(job, [parts[stage] for stage in missing], ROUNDING)
     for stage, encodings in zip(missing, results, strict=True):
         found[stage] = stage.write("rounding", encodings)
@@ -79,13 +79,17 @@ def in_parts(sizes: Mapping[T, int]) -> Iterator[list[T]]:
         yield part
 
 
-def _round_part(base: Calibrated, metric: Metric, samples: Sequence[Sample], example: Feed, grids: Grids) -> Encodings:
+def _round_part(
+    base: Calibrated, metric: Metric, samples: Sequence[Sample], example: Feed, grids: Grids
+) -> EncodingsByGrid:
     stores = by_store(base.layers)
     fitted = [layer for store in grids if _is_fitted(stores[store]) for layer in stores[store]]
     return _rounded(base, grids, measure_curvature(base.steady, metric, samples, fitted, example) if fitted else {})
 
 
-def _rounded(base: Calibrated, grids: Grids, curvature: dict[str, Curvature], correct_bias: bool = True) -> Encodings:
+def _rounded(
+    base: Calibrated, grids: Grids, curvature: dict[str, Curvature], correct_bias: bool = True
+) -> EncodingsByGrid:
     """With error compensation for the stores in `curvature`, which this empties."""
     stores = by_store(base.layers)
 

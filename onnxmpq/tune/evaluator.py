@@ -18,9 +18,9 @@ from onnxmpq.hardware.target import Target
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Quality
 from onnxmpq.names import MODEL
-from onnxmpq.pipeline.calibrated import Calibrated, steps_on
-from onnxmpq.pipeline.reference import judge
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.calibration import Calibrated, steps_on
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.reference import measure_quality
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding, Range
@@ -36,10 +36,16 @@ _REFERENCE = Measured(source="measured")  # the settings that quality is measure
 
 class Bench:
     def __init__(
-        self, subject: Subject, target: Target, feed: Feed, scratch: Path, compact: bool = False, closely: bool = True
+        self,
+        given: ModelAndData,
+        target: Target,
+        feed: Feed,
+        scratch: Path,
+        compact: bool = False,
+        closely: bool = True,
     ) -> None:
         """`feed` has the deployed shapes. Files are timed `closely` where more depends on it than which is faster."""
-        self.subject, self.target, self.feed, self.scratch = subject, target, feed, scratch
+        self.given, self.target, self.feed, self.scratch = given, target, feed, scratch
         self.compact, self.closely = compact, closely
         self.tried: list[Trial] = []  # on the tuning samples, in order
         self._loaded: dict[Path, Session] = {}
@@ -71,30 +77,30 @@ class Bench:
         """Only the latest file stays loaded."""
         if path not in self._loaded:
             self.unload()
-            self._loaded[path] = self.subject.reference.open(path, not self.target.needs_unfused_reference)
+            self._loaded[path] = self.given.reference.open(path, not self.target.needs_unfused_reference)
         return self._loaded[path]
 
     def unload(self) -> None:
         self._loaded.clear()
-        self.subject.reference.make_room(KEPT_FOR_TIMING)
+        self.given.reference.make_room(KEPT_FOR_TIMING)
 
     def time(self, path: Path) -> Timing:
         reusable = self.target.costs == _REFERENCE and not self.target.needs_unfused_reference
         candidate = self.session(path) if reusable else self._load(path)
-        source = self.subject.reference.session() if self.target.costs == _REFERENCE else self._source
+        source = self.given.reference.session() if self.target.costs == _REFERENCE else self._source
         return time_against(source, candidate, self.feed, self.closely)
 
     def time_anew(self, path: Path) -> Timing:
         self.unload()
-        return time_against(self._load(self.subject.source.path), self._load(path), self.feed, closely=True)
+        return time_against(self._load(self.given.source.path), self._load(path), self.feed, closely=True)
 
     @cached_property
     def _source(self) -> Runner:
-        return self._load(self.subject.source.path)
+        return self._load(self.given.source.path)
 
     def _load(self, path: Path) -> Runner:
         assert isinstance(self.target.costs, Measured)
-        if self.subject.reference.chancy:
+        if self.given.reference.chancy:
             save(steadied(load(path).model), path := Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL)
         return engine_for(self.target.costs).load(path)
 
@@ -117,17 +123,18 @@ class Trial:
 
     @cached_property
     def tuning(self) -> Quality:
-        bench, subject = self.bench, self.bench.subject
+        bench, given = self.bench, self.bench.given
         bench.tried.append(self)
-        return subject.cache.under(self.sha256, bench.target.needs_unfused_reference).stage(
-            "tuning", lambda: judge(bench.session(self.path), subject.metric, subject.tuning, "Trying a candidate")
+        return given.cache.under(self.sha256, bench.target.needs_unfused_reference).stage(
+            "tuning",
+            lambda: measure_quality(bench.session(self.path), given.metric, given.tuning, "Trying a candidate"),
         )
 
     @cached_property
     def validation(self) -> Quality:
         """Never from the cache: the file that ships is run here and now."""
-        subject, session = self.bench.subject, self.bench.session(self.path)
-        return judge(session, subject.metric, subject.validation, "Verifying the file", subject.own_metric)
+        given, session = self.bench.given, self.bench.session(self.path)
+        return measure_quality(session, given.metric, given.validation, "Verifying the file", given.own_metric)
 
     @cached_property
     def timing(self) -> Timing | None:
@@ -140,6 +147,6 @@ class Trial:
         return Timing.pooled([timing, *(self.bench.time_anew(self.path) for _ in range(RETIMINGS))])
 
     def tie_ms(self, timing: Timing) -> float:
-        layers = self.bench.subject.layers
+        layers = self.bench.given.layers
         tables = sum(layer.kind == "embedding" and not self.allocation[layer.name].is_float for layer in layers)
         return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS

@@ -12,7 +12,7 @@ from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.schema import Conventions
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.recovery.channels import Group, find_groups
 from onnxmpq.recovery.rescale import Transform, choose_transform, rescaled, rescaled_statistics
@@ -44,28 +44,28 @@ class Calibration:
 
     def __init__(
         self,
-        subject: Subject,
+        given: ModelAndData,
         targets: Sequence[Conventions],
         glance: int | None = None,
         unscaled: Collection[str] = (),
     ) -> None:
         """At most `glance` of the fitting samples are looked at, and as many of the tuning ones."""
-        model, layers, samples = subject.model, subject.layers, subject.samples
-        self._subject, self._groups = (
-            subject,
-            find_groups(model, [x for x in layers if x.name not in unscaled], subject.seen),
+        model, layers, samples = given.model, given.layers, given.samples
+        self._given, self._groups = (
+            given,
+            find_groups(model, [x for x in layers if x.name not in unscaled], given.seen),
         )
         steps = [step for x in targets for step in find_steps(model, layers, x.quantize, x.integer_ops)]
         axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
         axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
         axes |= {name: axis for group in self._groups for name, axis in group.axes.items() if name in axes}
-        self._cache = subject.cache.under(axes, glance, unscaled)
+        self._cache = given.cache.under(axes, glance, unscaled)
         # Rescaling sees the fitting samples alone, so that the others show how far a channel can overshoot.
         self._fitted, tuned = self._cache.stage(
             "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:glance], samples.tune[:glance])
         )
         self._transforms: dict[int, dict[Group, Transform]] = {}
-        self.plain = Calibrated(model, layers, subject.seen, merged(self._fitted, tuned), self._cache)
+        self.plain = Calibrated(model, layers, given.seen, merged(self._fitted, tuned), self._cache)
 
     def transforms(self, bits: int) -> dict[Group, Transform]:
         """For the groups that gain by rescaling, if their weights are this wide."""
@@ -82,7 +82,7 @@ class Calibration:
         model = rescaled(self.plain.model, self.plain.layers, transforms)
         layers = find_layers(model)
         cache = self._cache.under(bits)
-        seen = cache.stage("shapes", lambda: trace(steadied(model), self._subject.example))
+        seen = cache.stage("shapes", lambda: trace(steadied(model), self._given.example))
         return Calibrated(
             model, layers, seen, rescaled_statistics(self.plain.statistics, transforms, layers), cache, bits
         )

@@ -1,4 +1,4 @@
-"""Judge any quantized file against its source."""
+"""Measure any quantized file against its source."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from onnxmpq.errors import InputError
 from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.load import Source
 from onnxmpq.metrics.distances import TINY
-from onnxmpq.pipeline.reference import judge
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.reference import measure_quality
 from onnxmpq.report.records import document
 from onnxmpq.runtime.session import RuntimeRefusal
 from onnxmpq.runtime.timing import time_against
@@ -19,16 +19,16 @@ LOCATED_SAMPLES = 8
 SATURATED = 2.0  # × the error without fusion
 
 
-def judgement(subject: Subject, other: Source) -> dict[str, Any]:
+def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
     reference, metric, few, notes = (
-        subject.reference,
-        subject.metric,
-        subject.tuning[:LOCATED_SAMPLES],
-        [*subject.notes],
+        given.reference,
+        given.metric,
+        given.tuning[:LOCATED_SAMPLES],
+        [*given.notes],
     )
     session = reference.open(other.path)
     outputs = {name: y.shape for name, y in few[0].expected.feed.items()}
-    if set(session.inputs) - set(subject.example) or set(outputs) - set(session.outputs):
+    if set(session.inputs) - set(given.example) or set(outputs) - set(session.outputs):
         raise InputError(
             f"{other.path} has other inputs or outputs than the float model: {', '.join(session.inputs)} → "
             f"{', '.join(session.outputs)}. Give a quantized form of the same model."
@@ -36,10 +36,12 @@ def judgement(subject: Subject, other: Source) -> dict[str, Any]:
     for name, y in session.run(few[0].sample.feed).items():
         if y.ndim != len(outputs.get(name, y.shape)):
             raise InputError(f"{other.path} gives {name!r} another shape. Give a quantized form of the same model.")
-    quality = judge(session, metric, subject.tuning, "Running both models")
-    timing = time_against(reference.session(), session, subject.example, closely=True)
+    quality = measure_quality(session, metric, given.tuning, "Running both models")
+    timing = time_against(reference.session(), session, given.example, closely=True)
 
-    fused, unfused = (judge(x, metric, few, "").error for x in (session, reference.open(other.path, fuse_qdq=False)))
+    fused, unfused = (
+        measure_quality(x, metric, few, "").error for x in (session, reference.open(other.path, fuse_qdq=False))
+    )
     if fused > SATURATED * unfused + 1e-6:
         notes.append(
             f"Without onnxruntime's fused kernels the error is {fused / max(unfused, TINY):.1f} times less. On x86 "
@@ -47,7 +49,7 @@ def judgement(subject: Subject, other: Source) -> dict[str, Any]:
         )
     try:
         samples = [case.sample for case in few]
-        entries = attribute(steadied(subject.model), subject.layers, steadied(other.model), metric, samples)
+        entries = attribute(steadied(given.model), given.layers, steadied(other.model), metric, samples)
     except RuntimeRefusal as error:
         entries, notes = [], [*notes, f"The error cannot be located. {error}"]
     total = sum(entry.price for entry in entries) or 1
@@ -68,7 +70,7 @@ def judgement(subject: Subject, other: Source) -> dict[str, Any]:
         {
             "task": metric.task,
             "samples": quality.samples,
-            "float": {"bytes": subject.source.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
+            "float": {"bytes": given.source.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
             "quantized": {"bytes": other.bytes, "latency_ms": timing.latency_ms, **measured},
             "intervals": {"error": list(quality.error_interval)},
             "layers": layers,

@@ -14,9 +14,9 @@ from onnxmpq.goals import Goals
 from onnxmpq.graph.chance import steadied
 from onnxmpq.metrics import ERROR_NAMES, Metric, Output, fit_metric
 from onnxmpq.metrics.distances import TINY
-from onnxmpq.pipeline.calibrated import Calibrated
-from onnxmpq.pipeline.study import Wanted, study
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.calibration import Calibrated
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.pricing import Wanted, price_formats
 from onnxmpq.recovery.findings import classify, findings
 from onnxmpq.report.records import Finding, document
 from onnxmpq.sensitivity.calibration import calibrate
@@ -26,29 +26,29 @@ DiagnosisMetric = Literal["kl", "mse", "sqnr"]
 
 
 def diagnose(
-    subject: Subject, method: DiagnosisMethod, metric: DiagnosisMetric | None, bits: Collection[int]
+    given: ModelAndData, method: DiagnosisMethod, metric: DiagnosisMetric | None, bits: Collection[int]
 ) -> dict[str, Any]:
-    start, layers = time.perf_counter(), subject.layers
-    subject = replace(subject, metric=_metric(subject, metric))
+    start, layers = time.perf_counter(), given.layers
+    given = replace(given, metric=_metric(given, metric))
     axes = {layer.input: layer.channel_axis for layer in layers if layer.kind in ("conv", "depthwise", "dense")}
-    (statistics,) = calibrate(steadied(subject.model), axes, subject.samples.tune)
+    (statistics,) = calibrate(steadied(given.model), axes, given.samples.tune)
     usable = [layer for layer in layers if np.isfinite(layer.reach)]
     grids = {layer.store: {Grid(width) for width in bits} for layer in usable}
     wanted = Wanted(grids, {(name, Levels()): None for name in axes if statistics[name].is_bounded})
-    base = Calibrated(subject.model, layers, subject.seen, statistics, Cache(None))
+    base = Calibrated(given.model, layers, given.seen, statistics, Cache(None))
     # Both methods price the same range, so that they can be compared.
-    found = study(subject, base, wanted, "plain", "minmax", measure=method == "measured")
+    found = price_formats(given, base, wanted, "plain", "minmax", measure=method == "measured")
 
     def shown(price: float) -> float:
         if metric == "mse":
-            return price * float(subject.metric.outputs[0].power[0])
+            return price * float(given.metric.outputs[0].power[0])
         return 10 * float(np.log10(max(price, TINY))) if metric == "sqnr" else price
 
     rows, noticed = [], list[dict[str, str]]()
     for layer in usable:
         weights = {grid.bits: price for grid, price in sorted(found.prices.weights[layer.store].items())}
         activation = found.prices.static.get((layer.input, Levels()))
-        class_ = classify(weights, activation or 0, Goals().first_guess(subject.metric))
+        class_ = classify(weights, activation or 0, Goals().first_guess(given.metric))
         noticed += (
             asdict(Finding(kind, layer.name, *rest))
             for kind, *rest in findings(layer, statistics.get(layer.input), class_)
@@ -68,24 +68,24 @@ def diagnose(
                 else found.obstacles.get(layer.output, None if layer.input else "its use has no weight gradient"),
             }
         )
-    name = {"mse": "MSE", "sqnr": "−SQNR in dB"}.get(metric or "") or ERROR_NAMES[subject.metric.task]
+    name = {"mse": "MSE", "sqnr": "−SQNR in dB"}.get(metric or "") or ERROR_NAMES[given.metric.task]
     facts = {
         "method": method,
         "metric": name,
-        "temperature": subject.metric.temperature,
-        "samples": len(subject.samples.tune),
-        "notes": subject.notes,
+        "temperature": given.metric.temperature,
+        "samples": len(given.samples.tune),
+        "notes": given.notes,
     }
     return document({**facts, "seconds": time.perf_counter() - start, "layers": rows, "findings": noticed})
 
 
-def _metric(subject: Subject, name: DiagnosisMetric | None) -> Metric:
-    if name is None or (name == "kl" and subject.metric.has_scores):
-        return subject.metric
-    if not subject.metric.outputs:
+def _metric(given: ModelAndData, name: DiagnosisMetric | None) -> Metric:
+    if name is None or (name == "kl" and given.metric.has_scores):
+        return given.metric
+    if not given.metric.outputs:
         raise InputError(f"--metric {name} needs a float output, and the model has none. Leave it out.")
     if name == "kl":
-        return fit_metric("classify", [case.expected.feed for case in subject.tuning])
-    first = subject.metric.outputs[0]
+        return fit_metric("classify", [case.expected.feed for case in given.tuning])
+    first = given.metric.outputs[0]
     power = first.power[first.part].mean(keepdims=True)
     return Metric("tensor", [Output(first.name, 0, np.zeros(1, int), power)])

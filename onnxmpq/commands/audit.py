@@ -7,8 +7,8 @@ from typing import Any
 from onnxmpq.data.dataset import Dataset
 from onnxmpq.errors import InputError
 from onnxmpq.names import MODEL
-from onnxmpq.pipeline.reference import judge
-from onnxmpq.pipeline.subject import open_model, prepare
+from onnxmpq.prepare.given import open_model, prepare
+from onnxmpq.prepare.reference import measure_quality
 from onnxmpq.registry.drift import drifts
 from onnxmpq.registry.releases import Damaged, Registry
 
@@ -39,9 +39,9 @@ def audit(
             if listed := [f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names]:
                 return outcome("changed", "; ".join(listed))
             source = open_model(folder / release.source, scratch)
-            subject = prepare(source, dataset, task=release.task, samples=samples, hold_out=False)
-            session = subject.reference.open(folder / MODEL, release.fused)
-            quality = judge(session, subject.metric, subject.tuning, f"Auditing {release}")
+            given = prepare(source, dataset, task=release.task, samples=samples, hold_out=False)
+            session = given.reference.open(folder / MODEL, release.fused)
+            quality = measure_quality(session, given.metric, given.tuning, f"Auditing {release}")
     except InputError as error:
         return outcome("changed" if isinstance(error, Damaged) else "unchecked", str(error))
 

@@ -73,7 +73,7 @@ class Reference:
         return list(pmap(completed, samples, "Drawing random numbers"))
 
 
-def judge(
+def measure_quality(
     session: Session, metric: Metric, cases: Sequence[Case], label: str, own: UserMetric | None = None
 ) -> Quality:
     parts = spread_shards(partial(_compared, session, metric, bool(own), label), shards(cases), label, len(cases))

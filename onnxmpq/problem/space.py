@@ -11,8 +11,8 @@ from onnxmpq.formats import FLOAT, FLOAT16, Array, Format, Levels
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import op
 from onnxmpq.graph.steps import Step, integer_tensors
-from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.study import Study
+from onnxmpq.prepare.pricing import Pricing
+from onnxmpq.problem.deployment import Deployment
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.search.problem import Charge, Limits, Problem, overrun
 
@@ -22,7 +22,7 @@ INTEGER_LAYER_BYTES, FLOAT_LAYER_BYTES, PAIR_BYTES = 190, 130, 110
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class SearchSpace:
     """The problem's quantities are "error", "bytes", those of the target's costs, and two that steer the search:
 
     "wide_bytes", the bytes spent beyond 8 bits a weight, and "own_kernels", the steps that leave the float kernels.
@@ -59,25 +59,25 @@ def _distance(format_: Format, wanted: Format, has_weights: bool) -> float:
     return 1000 * weights * has_weights + abs(format_.activation_bits - wanted.activation_bits) + format_.dynamic
 
 
-def build_menu(study: Study, deployment: Deployment) -> Menu:
-    steps, offer, target, prices = deployment.steps, deployment.offer, deployment.target, study.prices
-    options = [(step, format_) for step in steps for format_ in offer[step.name]]
+def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
+    steps, allowed, target, prices = deployment.steps, deployment.allowed, deployment.target, pricing.prices
+    options = [(step, format_) for step in steps for format_ in allowed[step.name]]
     indices: dict[str, dict[Format, int]] = defaultdict(dict)
     for index, (step, format_) in enumerate(options):
         indices[step.name][format_] = index
     stores = by_store(step.layer for step in steps if step.layer)
-    payers = {max(sharers, key=lambda layer: len(offer[layer.name])) for sharers in stores.values()}
+    payers = {max(sharers, key=lambda layer: len(allowed[layer.name])) for sharers in stores.values()}
 
     def added(step: Step, format_: Format) -> dict[str, float]:
         error = stored = wide = 0.0
         if format_.dynamic:
-            error += prices.dynamic[step.inputs[0]] / len(study.base.model.readers[step.inputs[0]])
+            error += prices.dynamic[step.inputs[0]] / len(pricing.base.model.readers[step.inputs[0]])
         if step.keeps_scale and format_.is_static:  # its output is already on the grid, so refund that charge
             error -= prices.static[step.output, target.levels(format_)]
         if (layer := step.layer) and layer in payers:
             if grid := target.grid(layer.kind, format_):
                 error += prices.weights[layer.store][grid]
-                stored = study.sizes[layer.store][grid] + (
+                stored = pricing.sizes[layer.store][grid] + (
                     INTEGER_LAYER_BYTES if format_.has_own_kernel else FLOAT_LAYER_BYTES
                 )
             else:
@@ -97,23 +97,23 @@ def build_menu(study: Study, deployment: Deployment) -> Menu:
 
     rows = [added(*option) for option in options]
     problem = Problem(
-        unit=np.repeat(np.arange(len(steps)), np.array([len(offer[step.name]) for step in steps], int)),
+        unit=np.repeat(np.arange(len(steps)), np.array([len(allowed[step.name]) for step in steps], int)),
         costs={name: np.array([row[name] for row in rows], float) for name in (*QUANTITIES, *deployment.costs.fixed)},
         fixed=deployment.costs.fixed,
-        charges=list(_charges(study, deployment, indices)),
+        charges=list(_charges(pricing, deployment, indices)),
         ties=[
             (storing(other, storage), storing(first, storage))
             for first, *others in stores.values()
             for other in others
-            for storage in sorted({format_.storage for format_ in offer[first.name]})
+            for storage in sorted({format_.storage for format_ in allowed[first.name]})
         ],
     )
-    return Menu(options, problem)
+    return SearchSpace(options, problem)
 
 
-def _charges(study: Study, deployment: Deployment, indices: Mapping[str, Mapping[Format, int]]) -> Iterator[Charge]:
+def _charges(pricing: Pricing, deployment: Deployment, indices: Mapping[str, Mapping[Format, int]]) -> Iterator[Charge]:
     """For each way that a tensor can be quantized: its error, and the conversions on either side of it."""
-    model, steps, target, costs = study.base.model, deployment.steps, deployment.target, deployment.costs
+    model, steps, target, costs = pricing.base.model, deployment.steps, deployment.target, deployment.costs
     writers = {step.output: step for step in steps}
     at_node = {step.node.name: step for step in steps if step.inputs}
 
@@ -135,7 +135,7 @@ def _charges(study: Study, deployment: Deployment, indices: Mapping[str, Mapping
         readers = [at_node[node.name] for node in nodes if node.name in at_node and tensor in at_node[node.name].inputs]
         writer = [writers[tensor]] if tensor in writers else []
         for levels in sorted({levels for step in readers + writer for levels in by_levels(step) if levels}):
-            error = study.prices.static[tensor, levels]
+            error = pricing.prices.static[tensor, levels]
             yield Charge([[using(step, levels)] for step in readers + writer], {"error": error, "bytes": PAIR_BYTES})
             from_float = [not_using(step, levels) for step in writer]
             yield Charge([[using(step, levels), *from_float] for step in readers], costs.quantize[tensor])

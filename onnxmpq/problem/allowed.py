@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from onnxmpq.costs.costs import Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Costs
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, FLOAT16, Format
 from onnxmpq.goals import Goals
@@ -20,7 +20,7 @@ WORTHWHILE = 0.98  # a narrower format must cost at most this share of a wider o
 BLOCKS_WORTHWHILE = 0.8  # ...and a blocked one, of those that err less at the same size
 
 
-def everything(steps: Sequence[Step], target: Target) -> Offer:
+def everything(steps: Sequence[Step], target: Target) -> AllowedFormats:
     """All that the target can run."""
     static = {
         f.activation_bits for f in target.formats("conv") + target.formats("dense") if f.is_static and not f.floating
@@ -51,17 +51,17 @@ class Restrictions:
             stores |= {layer.store: f"--keep-float {pattern}" for layer in matches}
         return {layer.name: stores[layer.store] for layer in layers if layer.store in stores}
 
-    def apply(self, offer: Offer, layers: Sequence[Layer], goals: Goals, coded: bool) -> Offer:
+    def apply(self, allowed: AllowedFormats, layers: Sequence[Layer], goals: Goals, coded: bool) -> AllowedFormats:
         """Below 8 bits, weights are in a code if `coded` and the target allows: at any size, that errs less."""
-        result, pinned = dict(offer), self.pinned(layers)
+        result, pinned = dict(allowed), self.pinned(layers)
         coded = coded and sum(sharers[0].array.size for sharers in by_store(layers).values()) <= MAX_CODED_WEIGHTS
-        widths = {f.weight_bits for layer in layers for f in offer[layer.name] if not f.coded}
+        widths = {f.weight_bits for layer in layers for f in allowed[layer.name] if not f.coded}
         if self.bits and widths and widths.isdisjoint(self.bits):
             raise InputError(
                 f"The target has none of the widths in --bits. Choose from {','.join(map(str, sorted(widths)))}."
             )
         for layer in layers:
-            formats = offer[layer.name]
+            formats = allowed[layer.name]
             if layer.name in pinned:
                 if FLOAT not in formats:
                     raise InputError(
@@ -89,14 +89,14 @@ def _nearest(formats: Sequence[Format], bits: int) -> list[Format]:
     return [f for f in formats if f.weight_bits == width]
 
 
-def worthwhile(offer: Offer, costs: Costs, keep_narrow: bool) -> Offer:
+def worthwhile(allowed: AllowedFormats, costs: Costs, keep_narrow: bool) -> AllowedFormats:
     """Without the formats that have no known cost, or that give up accuracy and gain nothing for it."""
 
     def gains(cost: dict[Format, dict[str, float]], format_: Format, over: Sequence[Format], share: float) -> bool:
         return not over or any(x < share * min(cost[f][name] for f in over) for name, x in cost[format_].items())
 
     result = {}
-    for name, formats in offer.items():
+    for name, formats in allowed.items():
         cost = {f: dict(costs.steps[name][f]) for f in formats if f in costs.steps[name]}
         plain = [f for f in cost if not f.block]
         result[name] = [
@@ -116,7 +116,7 @@ def _is_rival(format_: Format, blocked: Format) -> bool:
     return format_.weight_bits <= blocked.weight_bits and not format_.is_static
 
 
-def feasible(offer: Offer, steps: Sequence[Step], statistics: Mapping[str, Statistics]) -> Offer:
+def feasible(allowed: AllowedFormats, steps: Sequence[Step], statistics: Mapping[str, Statistics]) -> AllowedFormats:
     """Without the formats that a step's tensors rule out, or that a layer with the same weights lacks."""
 
     def suits(step: Step, format_: Format) -> bool:
@@ -125,7 +125,7 @@ def feasible(offer: Offer, steps: Sequence[Step], statistics: Mapping[str, Stati
             return max(peak, step.layer.reach) < MAX_HALF
         return peak < math.inf or not format_.has_own_kernel
 
-    result = {step.name: [f for f in offer[step.name] if suits(step, f)] or [FLOAT] for step in steps}
+    result = {step.name: [f for f in allowed[step.name] if suits(step, f)] or [FLOAT] for step in steps}
     for sharers in by_store(step.layer for step in steps if step.layer).values():
         common = set.intersection(*({f.storage for f in result[layer.name]} for layer in sharers))
         result |= {layer.name: [f for f in result[layer.name] if f.storage in common] or [FLOAT] for layer in sharers}

@@ -1,7 +1,7 @@
 """QuIDE's index, for a model and its measured quality."""
 
 from onnxmpq.metrics import Metric, Quality
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.search.index import Index
 
 
@@ -11,8 +11,8 @@ def performance_of(quality: Quality) -> float:
     return max(1 - quality.error, 0.0) if percent is None else percent / 100
 
 
-def index_for(subject: Subject, delta: float, quality: Quality | None = None) -> Index:
-    metric: Metric = subject.metric
-    chance = 1 / subject.tuning[0].expected.feed[metric.outputs[0].name].shape[-1] if metric.has_scores else 0.0
+def index_for(given: ModelAndData, delta: float, quality: Quality | None = None) -> Index:
+    metric: Metric = given.metric
+    chance = 1 / given.tuning[0].expected.feed[metric.outputs[0].name].shape[-1] if metric.has_scores else 0.0
     baseline = quality.float_accuracy / 100 if quality and quality.float_accuracy is not None else 1.0
-    return Index(subject.source.bytes, max(chance, baseline - delta))
+    return Index(given.source.bytes, max(chance, baseline - delta))

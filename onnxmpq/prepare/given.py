@@ -26,9 +26,9 @@ from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
 from onnxmpq.parallel import pmap
-from onnxmpq.pipeline.faithful import faithfully_normalised
-from onnxmpq.pipeline.limits import check_limits
-from onnxmpq.pipeline.reference import Case, Reference
+from onnxmpq.prepare.faithful import faithfully_normalised
+from onnxmpq.prepare.limits import check_limits
+from onnxmpq.prepare.reference import Case, Reference
 from onnxmpq.runtime.session import Session, trace
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
@@ -45,7 +45,7 @@ class _Size(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class ModelAndData:
     source: Source
     reference: Reference
     model: Model  # normalised
@@ -109,7 +109,7 @@ def prepare(
     noise_weight: float = 0.0,
     hold_out: bool = True,
     cache: Cache | None = None,
-) -> Subject:
+) -> ModelAndData:
     """Without `hold_out`, all the samples are for tuning."""
     reference, notes = Reference(source), _interface_notes(source)
 
@@ -148,7 +148,7 @@ def prepare(
     tuning, validation = ([reference.case(x, found.get(x)) for x in part] for part in (parts.tune, parts.validation))
     if dataset.labels is not None or metric.has_scores:
         _check_labels(validation or tuning, metric)
-    return Subject(
+    return ModelAndData(
         source=source,
         reference=reference,
         model=normal,

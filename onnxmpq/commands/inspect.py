@@ -12,12 +12,12 @@ from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import Source
 from onnxmpq.graph.normalise import normalise
-from onnxmpq.hardware.schema import Measured, Tabled, Timing
+from onnxmpq.hardware.schema import Measured, ProfiledOperator, Tabled
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import workload
-from onnxmpq.pipeline.calibrated import steps_on
-from onnxmpq.pipeline.deployment import Deployment, Shapes, deployed_feed, trace_at
-from onnxmpq.pipeline.offer import everything
+from onnxmpq.prepare.calibration import steps_on
+from onnxmpq.problem.allowed import everything
+from onnxmpq.problem.deployment import Deployment, Shapes, deployed_feed, trace_at
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.report.records import document
 
@@ -28,8 +28,8 @@ def deploy(source: Source, target: Target, shapes: Shapes) -> tuple[Deployment, 
     feed = deployed_feed(model, shapes)
     seen = trace_at(model, feed)
     steps = steps_on(target, model, find_layers(model))
-    offer, work = everything(steps, target), workload(model, steps, seen)
-    return Deployment(target, steps, offer, work, costs_on(target, model, steps, offer, work, feed)), feed
+    allowed, work = everything(steps, target), workload(model, steps, seen)
+    return Deployment(target, steps, allowed, work, costs_on(target, model, steps, allowed, work, feed)), feed
 
 
 def inspect(source: Source, target: Target, shapes: Shapes) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def inspect(source: Source, target: Target, shapes: Shapes) -> dict[str, Any]:
             costs = {}
             for format_, cost in deployment.costs.steps[step.name].items():
                 size = stored_bytes(layer, grid) if (grid := target.grid(layer.kind, format_)) else layer.array.nbytes
-                if format_ in (*deployment.offer[step.name], FLOAT):
+                if format_ in (*deployment.allowed[step.name], FLOAT):
                     costs[str(format_)] = {"energy_mj": None, **cost, "bytes": size}
             macs = deployment.work.steps[step.name].macs
             layers.append(
@@ -70,7 +70,7 @@ def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str
         raise InputError(
             f"The target {target.name} is not measured, so it cannot be profiled. Start from cpu or openvino."
         )
-    timings: list[Timing] = []
+    timings: list[ProfiledOperator] = []
     unused = set(shapes)
     for source in sources:
         deployment, _ = deploy(

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxmpq.autodiff.probing import probed_gradients
-from onnxmpq.costs.costs import Offer
+from onnxmpq.costs.costs import AllowedFormats
 from onnxmpq.formats import Grid, Site
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
-from onnxmpq.pipeline.calibrated import Calibrated
-from onnxmpq.pipeline.deployment import grids_of
-from onnxmpq.pipeline.rounding import Encodings, compensated, nearest
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.calibration import Calibrated
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.rounding import EncodingsByGrid, compensated, nearest
+from onnxmpq.problem.deployment import grids_of
 from onnxmpq.quant.allocation import Allocation, Rounding
 from onnxmpq.quant.encoding import Encoding
 from onnxmpq.quant.weights import stored_bytes
@@ -39,9 +39,9 @@ class Wanted:
     static: dict[Site, None] = field(default_factory=dict)
     dynamic: dict[str, None] = field(default_factory=dict)
 
-    def add(self, steps: Iterable[Step], offer: Offer, target: Target) -> None:
+    def add(self, steps: Iterable[Step], allowed: AllowedFormats, target: Target) -> None:
         for step in steps:
-            for format_ in offer[step.name]:
+            for format_ in allowed[step.name]:
                 if step.layer and (grid := target.grid(step.layer.kind, format_)):
                     self.grids[step.layer.store].add(grid)
                 if format_.is_static:
@@ -54,9 +54,9 @@ class Wanted:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class Pricing:
     base: Calibrated
-    encodings: Encodings
+    encodings: EncodingsByGrid
     prices: Prices
     obstacles: Mapping[str, str]  # by tensor: why it was measured, and not priced by its gradient
     sizes: dict[str, dict[Grid, int]]  # by store: the bytes of each encoding
@@ -77,24 +77,24 @@ class Study:
         return {store: self.encodings[store][grid] for store, grid in grids.items()}
 
 
-def study(
-    subject: Subject,
+def price_formats(
+    given: ModelAndData,
     base: Calibrated,
     wanted: Wanted,
     rounding: Rounding,
     calibrator: Calibrator = "gradient",
     measure: bool = False,
     glance: int | None = None,
-) -> Study:
+) -> Pricing:
     """Prices come from the gradient wherever it reaches, unless `measure`, and from measuring elsewhere.
 
     They are taken on the first `glance` tuning samples, or on all.
     """
-    subject = replace(subject, tuning=subject.tuning[:glance])
+    given = replace(given, tuning=given.tuning[:glance])
     cache, stores = base.cache.under(wanted, rounding), by_store(base.layers)
     narrow = {store: [grid for grid in grids if not grid.is_wide] for store, grids in wanted.grids.items()}
     if rounding == "compensated":
-        encodings = compensated(subject, base, narrow, cache)
+        encodings = compensated(given, base, narrow, cache)
     else:
         encodings = cache.stage("rounding", lambda: nearest(base, narrow, correct_bias=rounding == "nearest"))
 
@@ -102,10 +102,10 @@ def study(
         return {grid: stored_bytes(stores[store][0], grid, x.codes) for grid, x in encodings[store].items()}
 
     prices, obstacles = cache.under(calibrator, measure, glance).stage(
-        "prices", lambda: _priced(subject, base, wanted, encodings, calibrator, measure)
+        "prices", lambda: _priced(given, base, wanted, encodings, calibrator, measure)
     )
     sizes = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes_of, encodings), strict=True)))
-    found = Study(base, encodings, prices, obstacles, sizes)
+    found = Pricing(base, encodings, prices, obstacles, sizes)
     for store, grids in wanted.grids.items():
         for grid in (grid for grid in grids if grid.is_wide):
             found.foresee(stores[store][0], grid)
@@ -113,9 +113,14 @@ def study(
 
 
 def _priced(
-    subject: Subject, base: Calibrated, wanted: Wanted, encodings: Encodings, calibrator: Calibrator, measure: bool
+    given: ModelAndData,
+    base: Calibrated,
+    wanted: Wanted,
+    encodings: EncodingsByGrid,
+    calibrator: Calibrator,
+    measure: bool,
 ) -> tuple[Prices, Mapping[str, str]]:
-    model, layers, metric, tune = base.steady, base.layers, subject.metric, [case.sample for case in subject.tuning]
+    model, layers, metric, tune = base.steady, base.layers, given.metric, [case.sample for case in given.tuning]
     ranges = {site: base.statistics[site[0]].range for site in wanted.static}
     fixed = (
         ranges_by_divergence(model, ranges, tune) if calibrator == "kl" else ranges if calibrator == "minmax" else {}
@@ -125,12 +130,12 @@ def _priced(
     if not measure and (known := [layer for layer in layers if layer.input]):
         tensors = [*(name for name, _ in ranges), *wanted.dynamic]
         outputs, inputs = [x.output for x in known], [x.input for x in known]
-        gradients = probed_gradients(model, subject.example, metric, tensors + outputs, tensors + inputs)
+        gradients = probed_gradients(model, given.example, metric, tensors + outputs, tensors + inputs)
         repeats = -(-MIN_DRAWS // len(tune)) if sum(layer.array.size for layer in layers) < SMALL_MODEL else 1
         prices = price_by_gradient(gradients, metric, tune, layers, listed, ranges, fixed, wanted.dynamic, repeats)
         obstacles |= gradients.obstacles
         del gradients
-    cases = subject.tuning if measure else subject.tuning[:MAX_MEASURED_SAMPLES]
+    cases = given.tuning if measure else given.tuning[:MAX_MEASURED_SAMPLES]
     prices |= price_by_measuring(
         model,
         base.seen,

@@ -14,14 +14,14 @@ from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
 from onnxmpq.parallel import pmap, workers
-from onnxmpq.pipeline.deployment import Deployment
-from onnxmpq.pipeline.rounding import FLOPS, MAX_COLUMNS, in_parts
-from onnxmpq.pipeline.study import Study
-from onnxmpq.pipeline.subject import Subject
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.pricing import Pricing
+from onnxmpq.prepare.rounding import FLOPS, MAX_COLUMNS, in_parts
+from onnxmpq.problem.deployment import Deployment
 from onnxmpq.progress import track
 from onnxmpq.quant.allocation import Allocation, Learning, Training
 from onnxmpq.quant.encoding import Encoding
-from onnxmpq.quant.simulator import Simulator, roundings_of
+from onnxmpq.quant.simulator import Simulator, quantizers_of
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.recovery.adaround import learn_rounding
 from onnxmpq.recovery.augment import augmented
@@ -29,7 +29,7 @@ from onnxmpq.recovery.kronecker import MAX_ROWS, Sides, measure_sides, sides_byt
 from onnxmpq.recovery.training import BATCH, Trainer, rate_at
 from onnxmpq.runtime.session import Session
 
-Weights = Mapping[str, Encoding]  # by store
+Encodings = Mapping[str, Encoding]  # by store
 
 VARIATIONS, MAX_SAMPLES = 16, 2048  # of each sample, and in all, for learned rounding
 RUNS_PER_DRAW = 8  # a backward pass and its sums, in forward passes
@@ -44,17 +44,17 @@ MAX_TRAINED_WEIGHTS = 150_000_000  # training takes some 60 bytes a weight
 
 @dataclass(frozen=True, eq=False)
 class Refinement:
-    subject: Subject
-    study: Study
+    given: ModelAndData
+    pricing: Pricing
     deployment: Deployment
     allocation: Allocation
 
-    def plan_learning(self, weights: Weights, deadline: Deadline) -> Learning:
+    def plan_learning(self, weights: Encodings, deadline: Deadline) -> Learning:
         """From estimates. At most half of the time goes to the samples, and the rest to the iterations."""
-        parts, fit = self._parts(weights), len(self.subject.samples.fit)
+        parts, fit = self._parts(weights), len(self.given.samples.fit)
         sides = [(x.array.size, x.columns, min(x.rows, MAX_ROWS)) for part in parts for x in part]
         fixed = sum(40 * (columns**3 + rows**3) / FLOPS + SECONDS_PER_COLUMN * columns for _, columns, rows in sides)
-        per_sample = RUNS_PER_DRAW * len(parts) * self.subject.run_seconds
+        per_sample = RUNS_PER_DRAW * len(parts) * self.given.run_seconds
         per_iteration = sum(size * (SECONDS_PER_WEIGHT + 2 * (columns + rows) / FLOPS) for size, columns, rows in sides)
         if (spare := deadline.left * workers() - fixed) < per_sample * fit:
             raise Declined(f"it would take about {(fixed + per_sample * fit) / workers():.0f} s, more than is left")
@@ -62,13 +62,13 @@ class Refinement:
         iterations = int(min((spare - samples * per_sample) / per_iteration, MAX_ITERATIONS))
         return Learning(samples=samples, iterations=iterations if iterations >= MIN_ITERATIONS else 0)
 
-    def learned(self, weights: Weights, plan: Learning, deadline: Deadline) -> tuple[Weights, Learning]:
+    def learned(self, weights: Encodings, plan: Learning, deadline: Deadline) -> tuple[Encodings, Learning]:
         """The weights, and the plan as far as it got by the deadline."""
-        subject, result, done = self.subject, dict(weights), 0
-        fit = subject.samples.fit
+        given, result, done = self.given, dict(weights), 0
+        fit = given.samples.fit
         halves = [self._samples(-(-plan.samples // 2), fit[half::2], half) for half in (0, 1)]
         for part in self._parts(weights):
-            sides = measure_sides(self.study.base.steady, subject.metric, halves, len(fit), part, subject.example)
+            sides = measure_sides(self.pricing.base.steady, given.metric, halves, len(fit), part, given.example)
 
             def learn(layer: Layer, sides: Mapping[Layer, Sides] = sides) -> Encoding:
                 return learn_rounding(layer, weights[layer.store], sides[layer], plan.iterations)
@@ -79,18 +79,18 @@ class Refinement:
                     return result, plan.model_copy(update={"layers": done})
         return result, plan.model_copy(update={"layers": done})
 
-    def trained(self, weights: Weights, room: float, deadline: Deadline) -> tuple[Weights, Training]:
+    def trained(self, weights: Encodings, room: float, deadline: Deadline) -> tuple[Encodings, Training]:
         """The weights of the step with the least error, among those that grew by at most `room` bytes."""
         trainer, error_of = self._trainer(weights), self.error_of
         start = time.perf_counter()
         least, room = error_of(weights), room + self._size(weights)
         checking, start = time.perf_counter() - start, time.perf_counter()
         for _ in range(2):
-            trainer.step(self._samples(BATCH, self.subject.samples.fit), rate=0)
+            trainer.step(self._samples(BATCH, self.given.samples.fit), rate=0)
         affordable = 0.9 * (deadline.left - CHECKS * checking) / ((time.perf_counter() - start) / 2)
         if affordable < MIN_STEPS:
             raise Declined(f"the time that is left allows {max(affordable, 0):.0f} steps, too few to gain by")
-        steps = int(min(affordable, MAX_STEPS, max(EPOCHS * len(self.subject.samples.fit) / BATCH, MIN_STEPS)))
+        steps = int(min(affordable, MAX_STEPS, max(EPOCHS * len(self.given.samples.fit) / BATCH, MIN_STEPS)))
 
         plan = Training(steps=steps, kept_step=0)
         for step, found in self._steps(weights, steps):
@@ -102,47 +102,47 @@ class Refinement:
                 break
         return weights, plan
 
-    def retrained(self, weights: Weights, plan: Training) -> Weights:
+    def retrained(self, weights: Encodings, plan: Training) -> Encodings:
         return next((found for step, found in self._steps(weights, plan.steps) if step == plan.kept_step), weights)
 
     @property
     def checked_samples(self) -> int:
-        tuning = len(self.subject.tuning)
-        return int(np.clip(CHECK_SECONDS / self.subject.run_seconds, tuning, CHECK_VARIATIONS * tuning))
+        tuning = len(self.given.tuning)
+        return int(np.clip(CHECK_SECONDS / self.given.run_seconds, tuning, CHECK_VARIATIONS * tuning))
 
     @cached_property
-    def error_of(self) -> Callable[[Weights], float]:
+    def error_of(self) -> Callable[[Encodings], float]:
         """On the tuning samples and variations of them. Those alone are few, and favour the weights that they chose."""
-        subject, simulator = self.subject, self._simulator
-        varied = self._samples(self.checked_samples, subject.samples.tune, seed=3)[len(subject.tuning) :]
-        cases = map(subject.reference.case, varied, subject.reference.outputs(varied))
-        checks, session = replace(subject, tuning=[*subject.tuning, *cases]), Session(simulator.model)
+        given, simulator = self.given, self._simulator
+        varied = self._samples(self.checked_samples, given.samples.tune, seed=3)[len(given.tuning) :]
+        cases = map(given.reference.case, varied, given.reference.outputs(varied))
+        checks, session = replace(given, tuning=[*given.tuning, *cases]), Session(simulator.model)
         return lambda weights: checks.tuning_quality(session, simulator.weights(weights)).guide
 
-    def _steps(self, weights: Weights, steps: int) -> Iterator[tuple[int, Weights]]:
-        trainer, samples = self._trainer(weights), self._samples(steps * BATCH, self.subject.samples.fit, seed=2)
+    def _steps(self, weights: Encodings, steps: int) -> Iterator[tuple[int, Encodings]]:
+        trainer, samples = self._trainer(weights), self._samples(steps * BATCH, self.given.samples.fit, seed=2)
         for step in track(range(steps), "Training", steps):
             trainer.step(samples[step * BATCH : (step + 1) * BATCH], rate_at(step, steps))
             yield step + 1, trainer.encodings
 
-    def _trainer(self, weights: Weights) -> Trainer:
-        layers, subject = self._layers(weights), self.subject
-        if sum(layer.array.size for layer in subject.layers) > MAX_TRAINED_WEIGHTS:
+    def _trainer(self, weights: Encodings) -> Trainer:
+        layers, given = self._layers(weights), self.given
+        if sum(layer.array.size for layer in given.layers) > MAX_TRAINED_WEIGHTS:
             raise Declined(f"the model has over {MAX_TRAINED_WEIGHTS:,} weights, too many to train")
-        head = self.study.base.layers[-1]
+        head = self.pricing.base.layers[-1]
         if (
-            subject.metric.has_scores
-            and len(subject.samples.fit) * self.study.base.seen.get(head.output, head.array).size < head.rows**2
+            given.metric.has_scores
+            and len(given.samples.fit) * self.pricing.base.seen.get(head.output, head.array).size < head.rows**2
         ):
             layers = [x for x in layers if x is not head] or layers  # it would learn the few classes that it sees
-        trainer = Trainer(self._simulator, layers, weights, subject.metric, subject.reference.run, subject.example)
+        trainer = Trainer(self._simulator, layers, weights, given.metric, given.reference.run, given.example)
         if not trainer.learners:
             raise Declined("the gradient reaches none of the quantized layers")
         return trainer
 
-    def _layers(self, weights: Weights) -> list[Layer]:
+    def _layers(self, weights: Encodings) -> list[Layer]:
         """Those with integer weights of their own, in running order."""
-        alone = [first for first, *others in by_store(self.study.base.layers).values() if not others]
+        alone = [first for first, *others in by_store(self.pricing.base.layers).values() if not others]
         able = [x for x in alone if x.kind in ("conv", "depthwise", "dense") and x.columns <= MAX_COLUMNS]
         if not (layers := [x for x in able if x.store in weights and weights[x.store].codes.dtype == np.int8]):
             raise Declined("no convolution or dense layer has integer weights of its own")
@@ -150,14 +150,14 @@ class Refinement:
 
     def _samples(self, count: int, originals: Sequence[Sample], seed: int = 0) -> list[Sample]:
         """Varied in the main float input, and in the token ids."""
-        subject = self.subject
-        inputs = {name: subject.example[name] for name in subject.model.inputs}
-        table = max((x for x in subject.layers if x.kind == "embedding"), key=lambda x: x.rows, default=None)
-        ids = [x for x in _sources(subject.model, table.input) if inputs[x].dtype.kind in "iu"] if table else []
+        given = self.given
+        inputs = {name: given.example[name] for name in given.model.inputs}
+        table = max((x for x in given.layers if x.kind == "embedding"), key=lambda x: x.rows, default=None)
+        ids = [x for x in _sources(given.model, table.input) if inputs[x].dtype.kind in "iu"] if table else []
         floats = sorted((x for x in inputs if inputs[x].dtype.kind == "f"), key=lambda x: -inputs[x].size)
         return augmented(originals, count, ids[:1] or floats[:1], seed)
 
-    def _parts(self, weights: Weights) -> list[list[Layer]]:
+    def _parts(self, weights: Encodings) -> list[list[Layer]]:
         """The largest layers come first in each, so that the cores finish together."""
         parts = in_parts({layer: sides_bytes(layer) for layer in self._layers(weights) if layer.groups == 1})
         if not (found := [sorted(part, key=lambda layer: -layer.array.size) for part in parts]):
@@ -168,10 +168,10 @@ class Refinement:
     def _simulator(self) -> Simulator:
         steps, target = self.deployment.steps, self.deployment.target
         return Simulator(
-            self.study.base.steady, steps, roundings_of(steps, target, self.allocation, self.study.prices.ranges)
+            self.pricing.base.steady, steps, quantizers_of(steps, target, self.allocation, self.pricing.prices.ranges)
         )
 
-    def _size(self, weights: Weights) -> int:
+    def _size(self, weights: Encodings) -> int:
         return sum(stored_bytes(x, weights[x.store].grid, weights[x.store].codes) for x in self._layers(weights))
 
 

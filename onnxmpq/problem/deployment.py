@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import shape_inference
 
-from onnxmpq.costs.costs import Costs, Offer
+from onnxmpq.costs.costs import AllowedFormats, Costs
 from onnxmpq.data.feeds import Input
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed, Grid
@@ -30,7 +30,7 @@ ASSUMED_LENGTH, ASSUMED_SIDE = 128, 224  # for free axes, other than the batch, 
 class Deployment:
     target: Target
     steps: Sequence[Step]
-    offer: Offer
+    allowed: AllowedFormats
     work: Workload
     costs: Costs
 

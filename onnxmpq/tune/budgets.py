@@ -12,12 +12,12 @@ import numpy as np
 
 from onnxmpq.formats import Array
 from onnxmpq.goals import SLOWER, Check, Goals, worst
-from onnxmpq.pipeline.bench import Trial
-from onnxmpq.pipeline.menu import Menu
+from onnxmpq.problem.space import SearchSpace
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.search.exact import TIE, Exact
 from onnxmpq.search.moves import trade_offs
 from onnxmpq.search.problem import Limits, pareto_front
+from onnxmpq.tune.evaluator import Trial
 
 ROUNDS = 7
 NEAR_FLOOR = 0.9
@@ -55,7 +55,7 @@ class Candidate:
 class Budgeting:
     def __init__(
         self,
-        menu: Menu,
+        space: SearchSpace,
         goals: Goals,
         float_costs: Mapping[str, float],
         write: Callable[[Allocation], Trial],
@@ -63,8 +63,8 @@ class Budgeting:
         with_rivals: bool = True,
     ) -> None:
         """`float_costs` holds the float model's bytes too. Without a `method`, the search is the exact one."""
-        self.menu, self.goals, self.float_costs, self._write, self._method = menu, goals, float_costs, write, method
-        self.exact, self._with_rivals = Exact(menu.problem), with_rivals
+        self.space, self.goals, self.float_costs, self._write, self._method = space, goals, float_costs, write, method
+        self.exact, self._with_rivals = Exact(space.problem), with_rivals
         self.limits: dict[str, float] = {}  # on the predictions
         self.blocker: str | None = None  # a quantity whose budget even the best allocation for it misses
         self.is_near_a_floor = False  # some budget leaves little room, or none, above the least that it can be
@@ -87,9 +87,9 @@ class Budgeting:
     def candidate(self, choice: Array | None) -> Candidate:
         assert choice is not None  # without limits there always is one
         if choice.tobytes() not in self._tried:
-            predicted = {name: float(total) for name, total in self.menu.problem.totals(choice).items()}
+            predicted = {name: float(total) for name, total in self.space.problem.totals(choice).items()}
             self._tried[choice.tobytes()] = Candidate(
-                choice, self._write(self.menu.allocation(choice)), predicted, self.float_costs
+                choice, self._write(self.space.allocation(choice)), predicted, self.float_costs
             )
         return self._tried[choice.tobytes()]
 
@@ -123,7 +123,7 @@ class Budgeting:
 
     def front(self) -> list[dict[str, float]]:
         """Predicted points that nothing found beats on both error and cost, for the report."""
-        problem, cost = self.menu.problem, self.goals.traded
+        problem, cost = self.space.problem, self.goals.traded
         totals = problem.totals(np.vstack([*trade_offs(problem, cost), *(x.choice for x in self._tried.values())]))
         front = pareto_front(totals["error"], totals[cost])
         return [{name: float(totals[name][index]) for name in ("error", *self.float_costs)} for index in front]
@@ -142,7 +142,7 @@ class Budgeting:
         if objective != "error":
             reach = 1.1 if best.predicted["wide_bytes"] else 1 + TIE[objective] + SLACK["bytes"]  # or it cannot win
             limits[objective] = min(limits.get(objective, math.inf), reach * best.predicted[objective])
-        choice = self.menu.best_uniform(objective, limits)
+        choice = self.space.best_uniform(objective, limits)
         return rival if choice is not None and self.fits(rival := self.candidate(choice)) else None
 
     def _check(self, candidate: Candidate, quantity: str) -> Check:

@@ -9,8 +9,8 @@ import numpy as np
 from onnxmpq.deadline import Deadline
 from onnxmpq.goals import SLOWER, Check, Goals, worst
 from onnxmpq.metrics import Metric, Quality
-from onnxmpq.pipeline.budgeting import ROUNDS, Budgeting, Candidate
 from onnxmpq.search.exact import TIE
+from onnxmpq.tune.budgets import ROUNDS, Budgeting, Candidate
 
 AIM = 0.94  # of a quality limit, on the tuning samples, so that other inputs stay inside it too
 NEAR_ENOUGH = 0.85  # of the aim
@@ -57,21 +57,21 @@ class Strategy:
         if extreme := self.search.out_of_reach():
             return Verdict(extreme, self.search.checks(extreme))
         if self.goals.minimize != "error" and (found := self._verified()):
-            return self.judge(found)
+            return self.verdict_on(found)
         if not (best := self._least_error()):
-            return self.judge(self.search.closest())
-        if self.goals.minimize != "error" and self._may_relax and self.judge(best).relaxed:
+            return self.verdict_on(self.search.closest())
+        if self.goals.minimize != "error" and self._may_relax and self.verdict_on(best).relaxed:
             allowed, self._ceiling = ERROR_ALLOWANCE * best.measured("error"), math.inf
 
             def near_best(quality: Quality) -> list[Check]:
                 return [Check("error", quality.guide, allowed), *self.goals.collapse_checks(quality)]
 
             faster = self._reach(near_best, AIM * ERROR_ALLOWANCE * best.predicted["error"], 1.0, best)
-            if faster and (verdict := self.judge(faster)).is_met:
+            if faster and (verdict := self.verdict_on(faster)).is_met:
                 return verdict
-        return self.judge(best)
+        return self.verdict_on(best)
 
-    def judge(self, candidate: Candidate) -> Verdict:
+    def verdict_on(self, candidate: Candidate) -> Verdict:
         quality = candidate.trial.validation
         checks = self._checks(quality)
         relaxed = self._may_relax and worst(checks) > 1

@@ -1,0 +1,1 @@
+"""What is learned of the float model from the data, before any search."""

@@ -1,0 +1,1 @@
+"""Build files and measure them, until one meets the budgets and goals."""
