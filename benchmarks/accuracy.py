@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 from zoo import SMALL_CNNS, Entry, present, ratios, run_tables, session
 
 import onnxmpq
-from onnxmpq.pipeline import preparation
+from onnxmpq.problem import plan
 
 SIZES = {
     "resnet18": ["13%", "10%"],
@@ -55,7 +55,7 @@ def ablation(zoo: dict[str, Entry]) -> list[dict[str, object]]:
             "uniform, nearest": entry.quantized(**common, effort="fast", search="uniform"),
             "mixed": entry.quantized(**common, effort="fast"),
         }
-        with patch.object(preparation, "RESCALE_BITS_FOR_SIZE", None):
+        with patch.object(plan, "RESCALE_BITS_FOR_SIZE", None):
             files["compensated"] = entry.quantized(**common, **fixed, effort="default")
         files |= {"rescaled": entry.quantized(**common, **fixed), "coded": entry.quantized(**common)}
         rows.append({"model": name, "size": ABLATED[name], **{step: entry.error(file) for step, file in files.items()}})

@@ -10,17 +10,17 @@ from scipy.stats import spearmanr
 from zoo import Entry, present, ratios, report, run_tables, session
 
 import onnxmpq
-from onnxmpq.commands.inspect import deploy
+from onnxmpq.commands.inspect import deploy_without_data
 from onnxmpq.formats import INT8, Format
 from onnxmpq.goals import Goals
 from onnxmpq.graph.load import load
+from onnxmpq.graph.package import Package
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.request import Request
+from onnxmpq.problem.request import Request
 from onnxmpq.problem.space import search_space
 from onnxmpq.runtime.engines import OpenVino
 from onnxmpq.search.exact import GAP
 from onnxmpq.search.ilp import solve
-from onnxmpq.tune.evaluator import Bench
 
 # Target, model, batch, then float16 and int8 in ms. Each target's file names its source; the rest are MLPerf
 # Inference results (v0.7 T4, v3.0 H100, v3.1 Orin), taken to be int8, with offline throughput read as batch 256.
@@ -47,7 +47,7 @@ IN_OPENVINO = ("resnet18", "resnet50", "mobilenetv2", "minilm")
 
 def float_and_int8_ms(entry: Entry, target: str, batch: int = 1) -> tuple[float, float]:
     shapes = {name: (batch, *values.shape[1:]) for name, values in entry.example().items()}
-    costs = deploy(load(entry.model), load_target(target), shapes)[0].costs
+    costs = deploy_without_data(Package.of(load(entry.model), shapes), load_target(target)).costs
     steps = (by_format.get(INT8, by_format[Format()]) for by_format in costs.steps.values())
     return costs.of_float_model["latency_ms"], sum(cost["latency_ms"] for cost in (costs.fixed, *steps))
 
@@ -89,19 +89,16 @@ def haq_policies(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     """The least error at the latency of uniform 5 bits; then each target's fastest policy at one price, on both."""
     entry, rows = zoo["mobilenetv2"], []
     request = Request([load_target("bismo-edge"), load_target("bismo-cloud")], Goals(max_error=POLICY_PRICE))
-    with entry.studied(request) as (given, prepared, scratch):
-        pricing = prepared.pricing
-        spaces = {deployment.target.name: search_space(pricing, deployment) for deployment in prepared.deployments}
-        for deployment, space in zip(prepared.deployments, spaces.values(), strict=True):
-            target = deployment.target
-            bench, uniform = Bench(given, target, prepared.feed, scratch), space.uniform(Format(5, 5))
+    with entry.run(request) as run:
+        prepared = run.prepare(request)
+        spaces = {x.backend.target.name: search_space(prepared.pricing, x) for x in prepared.deployments}
+        for evaluator, space in zip(prepared.evaluators, spaces.values(), strict=True):
+            target, uniform = evaluator.backend.target, space.uniform(Format(5, 5))
             mixed = solve(space.problem, "error", {"latency_ms": space.problem.totals(uniform)["latency_ms"]}, GAP)
             policy = solve(space.problem, "latency_ms", {"error": POLICY_PRICE}, GAP)
             row: dict[str, object] = {"searched for": target.name}
             for column, choice in ("uniform 5", uniform), ("mixed, as fast", mixed), ("policy's error", policy):
-                allocation = space.allocation(choice)
-                encodings = pricing.encodings_for(allocation, deployment.steps, deployment.target)
-                row[column] = entry.error(bench.write(pricing.base, allocation, encodings, pricing.prices.ranges).path)
+                row[column] = entry.error(evaluator.build(space.allocation(choice)).path)
             for other, there in spaces.items():
                 row[f"ms on {other}"] = there.problem.totals(there.choice(space.allocation(policy)))["latency_ms"]
             rows.append(row)

@@ -2,8 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +10,7 @@ from zoo import Entry, present, run_tables, session
 import onnxmpq
 from onnxmpq.goals import Budget, Goals
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.run import quantize_for
+from onnxmpq.problem.request import Request
 from onnxmpq.problem.space import search_space
 from onnxmpq.resources import bundled
 from onnxmpq.search import haq
@@ -25,29 +22,27 @@ SIZE = 0.14
 COMPARED = ("mobilenetv2", "minilm")
 
 
-@contextmanager
-def studied(entry: Entry, effort: str = "default", samples: int | None = None) -> Iterator[tuple]:
-    """One study for the least error at `SIZE`, which every search then shares."""
-    request = Request([load_target("cpu")], Goals({"bytes": Budget(SIZE, True)}, minimize="error"), effort=effort)
-    with entry.studied(request, samples) as (given, prepared, scratch):
-        yield given, prepared, request, scratch
+def at_size(effort: str = "default") -> Request:
+    return Request([load_target("cpu")], Goals({"bytes": Budget(SIZE, True)}, minimize="error"), effort=effort)
 
 
 def on_the_table(entry: Entry) -> tuple[Methods, dict[str, float], float]:
     """The problem at fixed widths, its size limit, and its exact optimum."""
-    with studied(entry, "fast", 96) as (given, prepared, request, _):
-        space = search_space(prepared.pricing, prepared.deployments[0])
+    with entry.run(request := at_size("fast"), 96) as run:
+        prepared = run.prepare(request)
+    space = search_space(prepared.pricing, prepared.deployments[0])
     limits = {"bytes": SIZE * entry.model.stat().st_size}
     optimum = space.problem.totals(solve(space.problem, "error", limits, 1e-4))["error"]
-    return Methods(given, prepared.pricing, prepared.deployments[0], space, request), limits, optimum
+    return Methods(prepared.evaluators[0], prepared.deployments[0], space, request), limits, optimum
 
 
 def methods(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for entry in present(zoo, *COMPARED).values():
-        with studied(entry) as (given, prepared, request, scratch):
+        with entry.run(at_size()) as run:
             for search in "ilp", "evoq", "haq", "quide", "uniform":
-                found = quantize_for(prepared.deployments[0], given, prepared, replace(request, search=search), scratch)
+                run.request = replace(run.request, search=search)
+                found = run.outcome(0)
                 error = entry.error_of(session(found.model, threads=0).run)
                 sizes = {"model": entry.folder.name, "search": search, "size": entry.share(found.model)}
                 rows.append(sizes | {"error": error, "search s": round(found.report.search.seconds)})
@@ -74,7 +69,7 @@ def agent(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     problem = found.space.problem
     for name, warm_up in ("agent", haq.WARM_UP), ("random", haq.EPISODES):
         start, rngs = time.perf_counter(), map(np.random.default_rng, range(5))
-        choices = [haq.search(problem, "error", limits, found.observed, rng, warm_up=warm_up) for rng in rngs]
+        choices = [haq.search(problem, "error", limits, found.observed(), rng, warm_up=warm_up) for rng in rngs]
         ratios = " ".join(f"{problem.totals(choice)['error'] / optimum:.2f}" for choice in choices)
         rows.append({"policies": name, "by seed": ratios, "s per 600 episodes": (time.perf_counter() - start) / 5})
     return rows

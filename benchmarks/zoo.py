@@ -26,9 +26,9 @@ from tabulate import tabulate
 
 import onnxmpq
 from onnxmpq.data.dataset import Dataset
-from onnxmpq.pipeline.preparation import Preparation, prepare_search
-from onnxmpq.pipeline.request import Request
-from onnxmpq.prepare.given import ModelAndData, open_model, prepare
+from onnxmpq.pipeline.run import Run
+from onnxmpq.prepare.given import open_model, prepare
+from onnxmpq.problem.request import Request
 from onnxmpq.runtime.session import RuntimeRefusal, Session
 
 BATCH = 8
@@ -78,11 +78,11 @@ class Entry:
         return next(out.glob("*.onnx"))
 
     @contextmanager
-    def studied(self, request: Request, samples: int | None = None) -> Iterator[tuple[ModelAndData, Preparation, Path]]:
-        """One study, for several searches to share."""
+    def run(self, request: Request, samples: int | None = None) -> Iterator[Run]:
+        """For several searches that share what it prepares."""
         with tempfile.TemporaryDirectory() as scratch:
             given = prepare(open_model(self.model, Path(scratch)), Dataset(self.data), samples=samples)
-            yield given, prepare_search(given, request, Path(scratch)), Path(scratch)
+            yield Run(given, request, Path(scratch))
 
     @property
     def is_text(self) -> bool:

@@ -28,6 +28,10 @@ class Deadline:
         return cls(time.monotonic() + seconds)
 
     @property
+    def is_set(self) -> bool:
+        return self.end < math.inf
+
+    @property
     def left(self) -> float:
         """Seconds; negative once it has passed."""
         return self.end - time.monotonic()

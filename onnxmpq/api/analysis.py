@@ -14,14 +14,14 @@ from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
+from onnxmpq.graph.package import Shapes
 from onnxmpq.hardware.schema import Tabled
 from onnxmpq.hardware.target import TargetLike, load_target
 from onnxmpq.metrics import Task
 from onnxmpq.names import named_after
-from onnxmpq.pipeline.request import Request
 from onnxmpq.prepare.given import ModelLike, open_model, prepare
 from onnxmpq.problem.allowed import Restrictions
-from onnxmpq.problem.deployment import Shapes
+from onnxmpq.problem.request import Request
 from onnxmpq.report import folder
 from onnxmpq.report.document import Document
 from onnxmpq.runtime.cluster import on_cluster
@@ -41,7 +41,7 @@ def inspect(
 ) -> Document:
     """The layers, and what each costs in each format of the target. Needs no data."""
     with scratch_folder() as scratch:
-        found = inspection.inspect(open_model(model, scratch), load_target(target, provider, threads), shape or {})
+        found = inspection.inspect(open_model(model, scratch, shape), load_target(target, provider, threads))
     return Document("inspection", found)
 
 
@@ -96,11 +96,11 @@ def sweep(
 ) -> Document:
     """Every uniform width beside the mixed Pareto front, with QuIDE's index and the knee."""
     check_choices(task=(task, Task), effort=(effort, SweepEffort))
-    targets, goals = [load_target(target, provider, threads)], Goals(rewards_size=True)
-    request = Request(targets, goals, Restrictions(both_storages=True), shape or {}, effort, delta=delta, seed=seed)
+    targets, goals = [load_target(target, provider, threads)], Goals(minimize="error", rewards_size=True)
+    request = Request(targets, goals, Restrictions(both_storages=True), effort, task_given=True, delta=delta, seed=seed)
     with scratch_folder(out) as scratch, on_cluster(cluster):
         given = prepare(
-            open_model(model, scratch),
+            open_model(model, scratch, shape),
             Dataset(data, labels, preprocess, tokenizer),
             val_data=val_data,
             task=task,
@@ -126,7 +126,7 @@ def compare(
     """Judge `other`, a quantized form of `model` from any tool, and name the layers where its error enters."""
     check_choices(task=(task, Task))
     with scratch_folder() as scratch:
-        source, rival = open_model(model, scratch), open_model(other, scratch)
+        source, rival = open_model(model, scratch), open_model(other, scratch).source
         dataset, limit = Dataset(data, labels, preprocess, tokenizer), COMPARED_SAMPLES if samples is None else samples
         given = prepare(source, dataset, task=task, samples=limit, seed=seed, hold_out=False)
         return Document("difference", run_compare(given, rival))
@@ -151,7 +151,7 @@ def profile(
         raise InputError(f"{path} is not from an earlier profile, and would be replaced. Choose another --out.")
     with scratch_folder(path.parent) as scratch:
         name = named_after(path)
-        profiled = inspection.profile((open_model(model, scratch) for model in models), base, shape or {}, name)
+        profiled = inspection.profile((open_model(model, scratch).source for model in models), base, shape or {}, name)
     folder.write(path.parent, {path.name: profiled.to_toml().encode()})
     return path
 

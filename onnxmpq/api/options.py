@@ -11,12 +11,12 @@ from onnxmpq.data.labels import Labels
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Budget, Goals
+from onnxmpq.graph.package import Shapes
 from onnxmpq.hardware.target import TargetLike, load_targets
 from onnxmpq.metrics import Task, UserMetric
-from onnxmpq.pipeline.request import Effort, Request, Search
 from onnxmpq.prepare.pricing import Calibrator
 from onnxmpq.problem.allowed import Restrictions
-from onnxmpq.problem.deployment import Shapes
+from onnxmpq.problem.request import Effort, Request, Search
 from onnxmpq.quant.allocation import read_allocation
 from onnxmpq.quantities import QUANTITIES
 from onnxmpq.report.shell import command_line
@@ -110,7 +110,6 @@ def request_for(model: object, data: object, targets: Sequence[TargetLike], opti
         load_targets(targets, given.get("provider"), given.get("threads")),
         goals,
         Restrictions(checked_widths(given.get("bits")), keep_float),
-        shapes=given.get("shape") or {},
         effort=given["effort"],
         calibrator=given["calibrator"],
         search=given["search"],

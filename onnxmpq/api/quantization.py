@@ -15,11 +15,11 @@ from onnxmpq.api.arguments import PathLike, open_cache, scratch_folder
 from onnxmpq.api.options import Options, request_for
 from onnxmpq.data.dataset import Data, Dataset
 from onnxmpq.errors import InputError, first_line
-from onnxmpq.graph.load import Source
+from onnxmpq.graph.package import Package
 from onnxmpq.hardware.target import TargetLike
-from onnxmpq.pipeline.request import Request
-from onnxmpq.pipeline.run import Outcome, Quantizer
+from onnxmpq.pipeline.run import Outcome, Run
 from onnxmpq.prepare.given import ModelAndData, ModelLike, open_model, prepare
+from onnxmpq.problem.request import Request
 from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
 from onnxmpq.report import folder, pages, verdict
 from onnxmpq.report.document import Document
@@ -87,19 +87,21 @@ def quantize_many(
     release_names = [f"{name}-{target.name}" if several else name for target in request.targets]
 
     with scratch_folder(out) as scratch, on_cluster(options.get("cluster")):
-        source, results = open_model(model, scratch), []
+        package, results = open_model(model, scratch, options.get("shape")), []
         for path, name in zip(folders, release_names, strict=True):
-            folder.check_folder(path, source.files)
+            folder.check_folder(path, package.files)
             if registry:
                 registry.check_writable(name)
-        quantizer = Quantizer(_given(source, data, request, options), request, scratch)
+        run = Run(_given(package, data, request, options), request, scratch)
         for index, (target, path, name) in enumerate(zip(request.targets, folders, release_names, strict=True)):
-            outcome = quantizer.outcome(index)
+            outcome = run.outcome(index)
             texts = _texts(outcome, paged=out is not None or bool(registry))
             result = Result(outcome.report, folder.write_result(path, _model_files(outcome) | texts), _keep=keep)
             if registry and result.met:
                 fused = not target.needs_unfused_reference
-                result = _released(result, partial(release, registry, name, outcome.model, source, texts, fused))
+                result = _released(
+                    result, partial(release, registry, name, outcome.model, package.source, texts, fused)
+                )
             results.append(result)
     if several and out is not None:
         found = compared(results)
@@ -121,10 +123,10 @@ def compared(results: Sequence[Result]) -> Document:
     return Document("comparison", document({"targets": rows}))
 
 
-def _given(source: Source, data: Data, request: Request, options: Options) -> ModelAndData:
+def _given(package: Package, data: Data, request: Request, options: Options) -> ModelAndData:
     task, recipe = options.get("task"), request.replay and request.replay.recipe
     return prepare(
-        source,
+        package,
         Dataset(data, options.get("labels"), options.get("preprocess"), options.get("tokenizer")),
         val_data=options.get("val_data"),
         task=task or (recipe.task if recipe else None),

@@ -70,7 +70,7 @@ def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
         {
             "task": metric.task,
             "samples": quality.samples,
-            "float": {"bytes": given.source.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
+            "float": {"bytes": given.package.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
             "quantized": {"bytes": other.bytes, "latency_ms": timing.latency_ms, **measured},
             "intervals": {"error": list(quality.error_interval)},
             "layers": layers,

@@ -4,36 +4,36 @@ import platform
 from collections.abc import Iterable
 from typing import Any
 
+from onnxmpq.backends import backend_for
 from onnxmpq.costs.profiled import timings_of
-from onnxmpq.costs.sources import costs_on
 from onnxmpq.errors import InputError
-from onnxmpq.formats import FLOAT, Feed
+from onnxmpq.formats import FLOAT
 from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import Source
 from onnxmpq.graph.normalise import normalise
+from onnxmpq.graph.package import Package, Shapes
 from onnxmpq.hardware.schema import Measured, ProfiledOperator, Tabled
 from onnxmpq.hardware.target import Target
 from onnxmpq.hardware.work import workload
 from onnxmpq.prepare.calibration import steps_on
 from onnxmpq.problem.allowed import everything
-from onnxmpq.problem.deployment import Deployment, Shapes, deployed_feed, trace_at
+from onnxmpq.problem.deployment import Deployment
+from onnxmpq.problem.shapes import deployed_feed, trace_at
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.report.records import document
 
 
-def deploy(source: Source, target: Target, shapes: Shapes) -> tuple[Deployment, Feed]:
-    """With every format on offer, on a made-up feed."""
-    model = steadied(normalise(source.model), hold=False)
-    feed = deployed_feed(model, shapes)
-    seen = trace_at(model, feed)
-    steps = steps_on(target, model, find_layers(model))
-    allowed, work = everything(steps, target), workload(model, steps, seen)
-    return Deployment(target, steps, allowed, work, costs_on(target, model, steps, allowed, work, feed)), feed
+def deploy_without_data(package: Package, target: Target) -> Deployment:
+    """With every format allowed, on a made-up feed."""
+    model, backend = steadied(normalise(package.source.model), hold=False), backend_for(target)
+    feed, steps = deployed_feed(model, package.scenario.shapes), steps_on(target, model, find_layers(model))
+    allowed, work = everything(steps, target), workload(model, steps, trace_at(model, feed))
+    return Deployment(backend, feed, steps, allowed, work, backend.costs(model, steps, allowed, work, feed))
 
 
-def inspect(source: Source, target: Target, shapes: Shapes) -> dict[str, Any]:
-    deployment, feed = deploy(source, target, shapes)
+def inspect(package: Package, target: Target) -> dict[str, Any]:
+    deployment = deploy_without_data(package, target)
     layers = []
     for step in deployment.steps:
         if layer := step.layer:
@@ -57,8 +57,8 @@ def inspect(source: Source, target: Target, shapes: Shapes) -> dict[str, Any]:
         {
             "target": target.name,
             "latency_source": deployment.costs.source,
-            "shapes": {name: list(array.shape) for name, array in feed.items()},
-            "float": {"bytes": source.bytes, "energy_mj": None, **deployment.costs.of_float_model},
+            "shapes": {name: list(array.shape) for name, array in deployment.feed.items()},
+            "float": {"bytes": package.bytes, "energy_mj": None, **deployment.costs.of_float_model},
             "layers": layers,
         }
     )
@@ -73,9 +73,8 @@ def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str
     timings: list[ProfiledOperator] = []
     unused = set(shapes)
     for source in sources:
-        deployment, _ = deploy(
-            source, target, {key: shape for key, shape in shapes.items() if key in source.model.inputs}
-        )
+        own = {key: shape for key, shape in shapes.items() if key in source.model.inputs}
+        deployment = deploy_without_data(Package.of(source, own), target)
         timings += timings_of(deployment.costs, deployment.work, target)
         unused -= set(source.model.inputs)
     if unused:

@@ -7,38 +7,30 @@ import numpy as np
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Format
-from onnxmpq.pipeline.preparation import prepare_search
-from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.run import Run
 from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.problem.request import Request
 from onnxmpq.problem.space import search_space
 from onnxmpq.report.records import document
 from onnxmpq.search.exact import Exact
 from onnxmpq.search.problem import pareto_front
-from onnxmpq.tune.evaluator import Bench
 from onnxmpq.tune.indexing import index_for, performance_of
 
 
 def sweep(given: ModelAndData, request: Request, scratch: Path) -> dict[str, Any]:
     if not given.layers:
         raise InputError("The model has no float weights that can be quantized, so there is nothing to sweep.")
-    prepared = prepare_search(given, request, scratch)
-    pricing, deployment = prepared.pricing, prepared.deployments[0]
-    space, float_ms = search_space(pricing, deployment), deployment.costs.of_float_model["latency_ms"]
-    bench = Bench(given, deployment.target, prepared.feed, scratch, compact=True, closely=False)
+    prepared = Run(given, request, scratch).prepare(request)
+    (deployment,), (evaluator,) = prepared.deployments, prepared.evaluators
+    space, float_ms = search_space(prepared.pricing, deployment), deployment.costs.of_float_model["latency_ms"]
 
     def measured(choice: Array) -> dict[str, Any]:
-        allocation = space.allocation(choice)
-        encodings = pricing.encodings_for(allocation, deployment.steps, deployment.target)
-        trial = bench.write(pricing.base, allocation, encodings, pricing.prices.ranges)
-        quality, timing = trial.validation, trial.timing
-        latency_ms = (
-            timing.latency_ms / timing.float_ms * float_ms
-            if timing
-            else float(space.problem.totals(choice)["latency_ms"])
-        )
-        raw, gated = index_for(given, request.delta, quality).of(trial.bytes, latency_ms, performance_of(quality))
+        built = evaluator.build(space.allocation(choice))
+        size, quality, timing = built.amounts["bytes"], evaluator.validation_quality(built), evaluator.timing(built)
+        latency_ms = timing.ratio * float_ms if timing else float(space.problem.totals(choice)["latency_ms"])
+        raw, gated = index_for(given, request.delta, quality).of(size, latency_ms, performance_of(quality))
         return {
-            "bytes": trial.bytes,
+            "bytes": size,
             "latency_ms": latency_ms,
             "error": quality.error,
             "accuracy": quality.accuracy,
@@ -64,10 +56,10 @@ def sweep(given: ModelAndData, request: Request, scratch: Path) -> dict[str, Any
     front = pareto_front(np.array([row["error"] for row in mixed]), np.array([row["bytes"] for row in mixed]))
     return document(
         {
-            "target": deployment.target.name,
+            "target": deployment.backend.target.name,
             "task": given.metric.task,
             "latency_source": deployment.costs.source,
-            "float": {"bytes": given.source.bytes, "latency_ms": float_ms},
+            "float": {"bytes": given.package.bytes, "latency_ms": float_ms},
             "notes": given.notes,
             "uniform": uniform,
             "mixed": [mixed[index] for index in front],

@@ -1,114 +1,124 @@
 """Naive quantization: every step at 8 bits, with nearest rounding and min/max ranges.
 
-It is cheap to make. It may already meet the goal, and it is a fair judge of whether rescaling helps.
+It is cheap to make. It may already meet the goal, and it is a fair test of whether rescaling helps.
 """
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from pathlib import Path
 
+from onnxmpq.backends import Backend
 from onnxmpq.formats import FLOAT, INT8, Format
+from onnxmpq.goals import Goals, worst
 from onnxmpq.metrics import Quality
-from onnxmpq.pipeline.request import Request
 from onnxmpq.prepare.calibration import Calibrated, Calibration, steps_on
-from onnxmpq.prepare.pricing import Wanted
-from onnxmpq.prepare.rounding import nearest_on
+from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.pricing import Pricing, Wanted
+from onnxmpq.prepare.rounding import nearest
 from onnxmpq.problem.allowed import everything, feasible
-from onnxmpq.problem.deployment import Deployment, grids_of
+from onnxmpq.problem.deployment import Deployment, deploy
+from onnxmpq.problem.plan import Plan
+from onnxmpq.problem.shapes import deployed_feed
 from onnxmpq.report.journal import BASELINE, RESCALING, Journal
 from onnxmpq.report.records import Attempt
-from onnxmpq.tune.evaluator import Bench, Trial
+from onnxmpq.sensitivity.prices import Prices
+from onnxmpq.tune.evaluator import Built, Evaluator
 
-AS_FAST = 1.05
+AS_FAST = 1.05  # × the least latency; the costs are no surer than this
+RECIPE = {"compensated": False, "corrected": False, "calibrator": "minmax"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Baseline:
-    bench: Bench
+    given: ModelAndData
     calibration: Calibration
-    request: Request
+    backend: Backend
+    plan: Plan
     journal: Journal
+    scratch: Path
 
-    def sufficient(self, deploy: Callable[[], Deployment]) -> Deployment | None:
-        """If naive quantization leaves nothing to gain: the deployment that offers it alone."""
-        reason = _why_it_cannot_do(self.request)
-        if reason and self.request.effort == "fast":
-            self.journal.skipped(BASELINE, f"--effort fast leaves it out, as {reason}")
-            return None
-        made = cache(lambda: self._written(self.calibration.plain, BASELINE))
-        tuning = self._attempt(BASELINE, made)
-        if not (reason := reason or self._why_it_misses(tuning, made)):
-            if _is_fastest(made(), deployment := deploy()):
-                self.journal.tried(
-                    BASELINE, "naive 8-bit quantization meets the goal, and nothing is faster, so the run stops"
-                )
-                return replace(deployment, allowed={name: [format_] for name, format_ in made().allocation.items()})
-            reason = "it meets the goal, but other formats are faster"
-        self.journal.tried(
-            BASELINE, f"naive 8-bit quantization has an error of {tuning.error:.2g}; the run goes on, as {reason}"
+    def __post_init__(self) -> None:
+        self._feed = deployed_feed(
+            self.calibration.plain.steady, self.given.package.scenario.shapes, self.given.example
         )
+        self._latest: dict[int | None, tuple[Evaluator, Built]] = {}
+        self._qualities: dict[int | None, Quality] = {}
+
+    def sufficient(self, goals: Goals) -> Deployment | None:
+        """If naive quantization leaves nothing to gain: the deployment that allows it alone."""
+        if BASELINE in self.plan.left_out or self.plan.replay or not self.given.layers:
+            return None
+        tuning = self._attempt(None)
+        if not (reason := self.plan.baseline_obstacle or self._why_it_misses(goals, tuning)):
+            if self._is_fastest(deployment := deploy(self.given, self.calibration.plain, self.backend, self.plan)):
+                reason = "naive 8-bit quantization meets the goal, and nothing is faster, so the run stops"
+                self.journal.tried(BASELINE, reason)
+                return replace(deployment, allowed={name: [x] for name, x in self._build(None)[1].allocation.items()})
+            reason = "it meets the goal, but other formats are faster"
+        reason = f"naive 8-bit quantization has an error of {tuning.error:.2g}; the run goes on, as {reason}"
+        self.journal.tried(BASELINE, reason)
         return None
 
-    def best_scaled(self, bits: int) -> Calibrated:
-        """The rescaled model, if it errs less than the baseline when it is quantized as naively."""
-        start, before, journal = time.perf_counter(), self.journal.attempts[0].guide, self.journal
-        if not (groups := self.calibration.transforms(bits)):
-            journal.skipped(RESCALING, "no layer's input channels differ enough in range for SmoothQuant to help")
-            return self.calibration.plain
-        journal.tried(RESCALING, f"layers whose input channels differ in range: {sum(len(x.readers) for x in groups)}")
-        rescaled = cache(lambda: self.calibration.rescaled(bits))
-        after = self._attempt(RESCALING, cache(lambda: self._written(rescaled(), RESCALING)), bits).guide
-        journal.measured(RESCALING, before, after, time.perf_counter() - start, after < before)
-        return rescaled() if after < before else self.calibration.plain
+    def best_scaled(self) -> Calibrated:
+        """The rescaled model, if the plan has one and it errs less than the baseline when quantized as naively."""
+        bits, calibration, start = self.plan.recipe.rescale_bits, self.calibration, time.perf_counter()
+        if bits is None or (self.plan.replay and self.plan.replay.recipe) or not self.given.layers:
+            return calibration.rescaled(bits)
+        if not (groups := calibration.transforms(bits)):
+            self.journal.skipped(RESCALING, "no layer's input channels differ enough in range for SmoothQuant to help")
+            return calibration.plain
+        count = sum(len(group.readers) for group in groups)
+        self.journal.tried(RESCALING, f"layers whose input channels differ in range: {count}")
+        before, after = self._attempt(None).guide, self._attempt(bits).guide
+        self.journal.measured(RESCALING, before, after, time.perf_counter() - start, after < before)
+        return calibration.rescaled(bits if after < before else None)
 
-    def _attempt(self, step: str, made: Callable[[], Trial], bits: int | None = None) -> Quality:
-        """On the tuning samples. The file is not `made` if the cache knows the answer."""
-        key = self.calibration.plain.cache.under(self.bench.target, self.request.restrictions.keep_float, bits)
-        size, tuning = key.stage(step, lambda: (made().bytes, made().tuning))
-        self.journal.attempts.append(Attempt(step, size, None, tuning.error, tuning.guide, False))
-        return tuning
+    def _attempt(self, rescale_bits: int | None) -> Quality:
+        """On the tuning samples. No file is built if the cache knows the answer."""
 
-    def _written(self, base: Calibrated, step: str) -> Trial:
-        target, pinned = self.bench.target, self.request.restrictions.pinned(base.layers)
-        steps = steps_on(target, base.model, base.layers)
+        def measure() -> tuple[int, Quality]:
+            evaluator, built = self._build(rescale_bits)
+            return built.amounts["bytes"], evaluator.tuning_quality(built)
+
+        if rescale_bits not in self._qualities:
+            cache = self.calibration.plain.cache.under(self.backend.target, rescale_bits)
+            size, tuning = cache.stage(BASELINE, measure)
+            technique, self._qualities[rescale_bits] = RESCALING if rescale_bits else BASELINE, tuning
+            self.journal.attempts.append(Attempt(technique, size, None, tuning.error, tuning.guide, False))
+        return self._qualities[rescale_bits]
+
+    def _build(self, rescale_bits: int | None) -> tuple[Evaluator, Built]:
+        if rescale_bits in self._latest:
+            return self._latest[rescale_bits]
+        self._latest.clear()
+        base, target = self.calibration.rescaled(rescale_bits), self.backend.target
+        steps, pinned = steps_on(target, base.model, base.layers), self.plan.restrictions.pinned(base.layers)
         allowed = feasible(everything(steps, target), steps, base.statistics)
 
         def plainest(name: str) -> Format:
             eight = [f for f in allowed[name] if f.weight_bits == 8 and not (f.block or f.floating or f.dynamic)]
             return FLOAT if name in pinned else INT8 if INT8 in eight else max(eight, default=FLOAT)
 
-        allocation, wanted = {name: plainest(name) for name in allowed}, Wanted()
-        wanted.add(steps, {name: [format_] for name, format_ in allocation.items()}, target)
-        ranges = {site: base.statistics[site[0]].range for site in wanted.static}
-        encodings = nearest_on(base, grids_of(allocation, steps, target), correct_bias=False)
-        return self.bench.write(base, allocation, encodings, ranges, step)
+        allocation = {name: plainest(name) for name in allowed}
+        wanted = Wanted().add(steps, {name: [format_] for name, format_ in allocation.items()}, target)
+        prices = Prices(ranges={site: base.statistics[site[0]].range for site in wanted.static})
+        pricing = Pricing(base, nearest(base, wanted.grids, correct_bias=False), prices, {}, {})
+        evaluator = Evaluator(self.given, pricing, self.backend, self._feed, self.scratch)
+        return self._latest.setdefault(rescale_bits, (evaluator, evaluator.build(allocation)))
 
-    def _why_it_misses(self, tuning: Quality, made: Callable[[], Trial]) -> str:
-        goals, metric = self.request.goals, self.bench.given.metric
-        if not (goals.by_own_metric or all(check.excess <= 1 for check in goals.checks(metric, tuning))):
+    def _why_it_misses(self, goals: Goals, tuning: Quality) -> str:
+        if not goals.by_own_metric and worst(goals.checks(self.given.metric, tuning)) > 1:
             return "it misses the goal"
-        if not all(check.is_confirmed for check in goals.checks(metric, made().validation)):
+        evaluator, built = self._build(None)
+        if not all(x.is_confirmed for x in goals.checks(self.given.metric, evaluator.validation_quality(built))):
             return "the validation samples cannot confirm that it meets the goal"
         return ""
 
-
-def _why_it_cannot_do(request: Request) -> str:
-    """Empty if the baseline would be enough, provided that it is good and fast."""
-    goals = request.goals
-    if goals.budgets or goals.minimize != "latency_ms":
-        return "there is a budget to meet, or more than latency to minimise"
-    if not goals.has_quality_goal:
-        return "no goal was given, and ties go to less error"
-    steered = request.effort == "max" or request.search != "ilp" or request.restrictions.bits or request.replay
-    return "the options ask for more" if steered or len(request.targets) > 1 else ""
-
-
-def _is_fastest(baseline: Trial, deployment: Deployment) -> bool:
-    costs, timing = deployment.costs.steps, baseline.timing
-    if any(format_ not in costs[name] for name, format_ in baseline.allocation.items()):
-        return False
-    own = sum(costs[name][format_]["latency_ms"] for name, format_ in baseline.allocation.items())
-    least = sum(min(cost["latency_ms"] for cost in by_format.values()) for by_format in costs.values())
-    whole = own + deployment.costs.fixed["latency_ms"]
-    return whole <= AS_FAST * (whole - own + least) and not (timing and timing.latency_ms > timing.float_ms)
+    def _is_fastest(self, deployment: Deployment) -> bool:
+        (evaluator, built), costs = self._build(None), deployment.costs.steps
+        if any(format_ not in costs[name] for name, format_ in built.allocation.items()):
+            return False
+        fixed, timing = deployment.costs.fixed["latency_ms"], evaluator.timing(built)
+        own = sum(costs[name][format_]["latency_ms"] for name, format_ in built.allocation.items())
+        least = sum(min(cost["latency_ms"] for cost in by_format.values()) for by_format in costs.values())
+        return fixed + own <= AS_FAST * (fixed + least) and not (timing and timing.ratio > 1)

@@ -11,18 +11,18 @@ from onnxmpq.problem.deployment import Deployment
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.recovery.findings import classify
 from onnxmpq.report.records import LayerRecord, Memory
-from onnxmpq.tune.evaluator import Trial
+from onnxmpq.tune.evaluator import Built
 
 RESOLVED_MS = 0.005  # profilers count whole microseconds, and their own work takes a few
 
 
 def layer_records(
-    pricing: Pricing, deployment: Deployment, trial: Trial, reasons: Mapping[str, str], pace: float, allowed: float
+    pricing: Pricing, deployment: Deployment, built: Built, reasons: Mapping[str, str], pace: float, goal: float
 ) -> Iterator[LayerRecord]:
-    """`pace` turns the costs' milliseconds into those of the final timing; `allowed` is the default goal's error."""
-    target, prices = deployment.target, pricing.prices
+    """`pace` turns the costs' milliseconds into those of the final timing; `goal` is the default goal's error."""
+    target, prices = deployment.backend.target, pricing.prices
     for layer in pricing.base.layers:
-        format_, encoding = trial.allocation[layer.name], trial.encodings.get(layer.store)
+        format_, encoding = built.allocation[layer.name], built.encodings.get(layer.store)
         costs, work = deployment.costs.steps[layer.name], deployment.work.steps[layer.name]
         by_grid = {
             grid: x
@@ -38,10 +38,10 @@ def layer_records(
             )
         size = layer.array.nbytes
         if encoding:
-            as_studied = encoding is pricing.encodings[layer.store][encoding.grid]
+            as_priced = encoding is pricing.encodings[layer.store].get(encoding.grid)
             size = (
                 pricing.sizes[layer.store][encoding.grid]
-                if as_studied
+                if as_priced
                 else stored_bytes(layer, encoding.grid, encoding.codes)
             )
         moved_bits = work.weights * _bits_in_memory(layer, format_, target)
@@ -60,7 +60,7 @@ def layer_records(
             sensitivity=price,
             reason=reasons.get(layer.name) or _reason(layer, format_, pricing, deployment),
             kind=layer.kind,
-            class_=classify({grid.bits: x for grid, x in by_grid.items()}, at_8_bits or 0, allowed),
+            class_=classify({grid.bits: x for grid, x in by_grid.items()}, at_8_bits or 0, goal),
             prices=widths | ({} if at_8_bits is None else {"a8": at_8_bits}),
             float_bytes=layer.array.nbytes,
             macs=work.macs,
@@ -69,9 +69,9 @@ def layer_records(
         )
 
 
-def memory_estimate(pricing: Pricing, deployment: Deployment, trial: Trial) -> Memory:
-    stores, target = by_store(pricing.base.layers).values(), deployment.target
-    held = sum(max(x.array.size * _bits_in_memory(x, trial.allocation[x.name], target) for x in xs) for xs in stores)
+def memory_estimate(pricing: Pricing, deployment: Deployment, built: Built) -> Memory:
+    stores, target = by_store(pricing.base.layers).values(), deployment.backend.target
+    held = sum(max(x.array.size * _bits_in_memory(x, built.allocation[x.name], target) for x in xs) for xs in stores)
     floats = sum(first.array.nbytes for first, *_ in stores)
     return Memory(floats, int(held / 8), live_bytes(pricing.base.steady, deployment.work.tensors))
 

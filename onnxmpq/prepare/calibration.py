@@ -65,6 +65,7 @@ class Calibration:
             "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:glance], samples.tune[:glance])
         )
         self._transforms: dict[int, dict[Group, Transform]] = {}
+        self._rescaled: dict[int, Calibrated] = {}
         self.plain = Calibrated(model, layers, given.seen, merged(self._fitted, tuned), self._cache)
 
     def transforms(self, bits: int) -> dict[Group, Transform]:
@@ -76,9 +77,14 @@ class Calibration:
             self._transforms[bits] = {group: x for group, x in zip(self._groups, found, strict=True) if x}
         return self._transforms[bits]
 
-    def rescaled(self, bits: int) -> Calibrated:
-        if not (transforms := self.transforms(bits)):
+    def rescaled(self, bits: int | None) -> Calibrated:
+        if bits is None or not self.transforms(bits):
             return self.plain
+        if bits not in self._rescaled:
+            self._rescaled[bits] = self._rescale(self.transforms(bits), bits)
+        return self._rescaled[bits]
+
+    def _rescale(self, transforms: dict[Group, Transform], bits: int) -> Calibrated:
         model = rescaled(self.plain.model, self.plain.layers, transforms)
         layers = find_layers(model)
         cache = self._cache.under(bits)

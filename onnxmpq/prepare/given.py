@@ -22,6 +22,7 @@ from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import Model, Seen
+from onnxmpq.graph.package import Package, Shapes
 from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
@@ -46,7 +47,7 @@ class _Size(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelAndData:
-    source: Source
+    package: Package
     reference: Reference
     model: Model  # normalised
     layers: list[Layer]
@@ -63,7 +64,11 @@ class ModelAndData:
     cache: Cache  # for stages that follow from this model and these samples
     notes: list[str]  # for the user, on how the model and the data were understood
 
-    def tuning_quality(self, session: Session, settings: Feed, samples: int | None = None) -> Quality:
+    def weighing_noise(self, weight: float) -> "ModelAndData":
+        """With the noise in class scores counting for this much in the prices."""
+        return replace(self, metric=replace(self.metric, noise_weight=weight), cache=self.cache.under(weight))
+
+    def simulated_quality(self, session: Session, settings: Feed, samples: int | None = None) -> Quality:
         """Of a simulated model, which takes `settings` beside each sample."""
 
         def compare(case: Case) -> Tally:
@@ -72,7 +77,7 @@ class ModelAndData:
         return self.metric.total(pmap(compare, self.tuning[:samples]))
 
 
-def open_model(model: ModelLike, scratch: Path) -> Source:
+def open_model(model: ModelLike, scratch: Path, shapes: Shapes | None = None) -> Package:
     if isinstance(model, onnx.ModelProto):
         path = Path(tempfile.mkdtemp(dir=scratch)) / "source.onnx"
         try:
@@ -85,7 +90,7 @@ def open_model(model: ModelLike, scratch: Path) -> Source:
         raise InputError(f"A model cannot be a {type(model).__name__}. Give a path or an onnx.ModelProto.")
     source = load(path)
     check_limits(source, scratch)
-    return source
+    return Package.of(source, shapes)
 
 
 def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, seed: int) -> Reading:
@@ -98,7 +103,7 @@ def _read_samples(reference: Reference, dataset: Dataset, limit: int | None, see
 
 
 def prepare(
-    source: Source,
+    package: Package,
     dataset: Dataset,
     *,
     val_data: Data | None = None,
@@ -111,6 +116,7 @@ def prepare(
     cache: Cache | None = None,
 ) -> ModelAndData:
     """Without `hold_out`, all the samples are for tuning."""
+    source = package.source
     reference, notes = Reference(source), _interface_notes(source)
 
     def read(dataset: Dataset) -> list[Sample]:
@@ -149,7 +155,7 @@ def prepare(
     if dataset.labels is not None or metric.has_scores:
         _check_labels(validation or tuning, metric)
     return ModelAndData(
-        source=source,
+        package=package,
         reference=reference,
         model=normal,
         layers=layers,

@@ -1,23 +1,21 @@
 """What is learned from the data before any search: ranges, rounded weights, and their prices."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxmpq.autodiff.probing import probed_gradients
 from onnxmpq.costs.costs import AllowedFormats
 from onnxmpq.formats import Grid, Site
-from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.graph.layers import by_store
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.calibration import Calibrated
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.rounding import EncodingsByGrid, compensated, nearest
-from onnxmpq.problem.deployment import grids_of
-from onnxmpq.quant.allocation import Allocation, Rounding
-from onnxmpq.quant.encoding import Encoding
+from onnxmpq.quant.allocation import Rounding
 from onnxmpq.quant.weights import stored_bytes
 from onnxmpq.sensitivity.entropy import ranges_by_divergence
 from onnxmpq.sensitivity.gradient import price_by_gradient
@@ -39,7 +37,7 @@ class Wanted:
     static: dict[Site, None] = field(default_factory=dict)
     dynamic: dict[str, None] = field(default_factory=dict)
 
-    def add(self, steps: Iterable[Step], allowed: AllowedFormats, target: Target) -> None:
+    def add(self, steps: Iterable[Step], allowed: AllowedFormats, target: Target) -> "Wanted":
         for step in steps:
             for format_ in allowed[step.name]:
                 if step.layer and (grid := target.grid(step.layer.kind, format_)):
@@ -48,6 +46,7 @@ class Wanted:
                     self.static.update({(name, target.levels(format_)): None for name in integer_tensors([step])})
                 if format_.dynamic:
                     self.dynamic[step.inputs[0]] = None
+        return self
 
     def __repr__(self) -> str:
         return repr(([(store, sorted(grids)) for store, grids in self.grids.items()], self.static, self.dynamic))
@@ -60,21 +59,6 @@ class Pricing:
     prices: Prices
     obstacles: Mapping[str, str]  # by tensor: why it was measured, and not priced by its gradient
     sizes: dict[str, dict[Grid, int]]  # by store: the bytes of each encoding
-
-    def foresee(self, layer: Layer, wide: Grid) -> None:
-        """Price a grid of over 8 bits unrounded. Each bit quarters the error, but for one: it has no compensation."""
-        known = self.prices.weights.setdefault(layer.store, {})
-        known[wide] = min((x / 4 ** (wide.bits - 9) for grid, x in known.items() if grid.bits == 8), default=0.0)
-        self.sizes.setdefault(layer.store, {})[wide] = stored_bytes(layer, wide)
-        self.encodings.setdefault(layer.store, {})
-
-    def encodings_for(self, allocation: Allocation, steps: Sequence[Step], target: Target) -> dict[str, Encoding]:
-        """Few layers ever need a wide grid, so those are rounded only now."""
-        grids = grids_of(allocation, steps, target)
-        missing = {store: [grid] for store, grid in grids.items() if grid not in self.encodings[store]}
-        for store, found in nearest(self.base, missing).items():
-            self.encodings[store] |= found
-        return {store: self.encodings[store][grid] for store, grid in grids.items()}
 
 
 def price_formats(
@@ -105,11 +89,13 @@ def price_formats(
         "prices", lambda: _priced(given, base, wanted, encodings, calibrator, measure)
     )
     sizes = cache.stage("sizes", lambda: dict(zip(encodings, pmap(sizes_of, encodings), strict=True)))
-    found = Pricing(base, encodings, prices, obstacles, sizes)
     for store, grids in wanted.grids.items():
-        for grid in (grid for grid in grids if grid.is_wide):
-            found.foresee(stores[store][0], grid)
-    return found
+        for wide in (grid for grid in grids if grid.is_wide):  # few layers need one, so none is rounded yet
+            known = prices.weights.setdefault(store, {})
+            # Each bit quarters the error, but for one: a wide grid has no compensation.
+            known[wide] = min((x / 4 ** (wide.bits - 9) for grid, x in known.items() if grid.bits == 8), default=0.0)
+            sizes.setdefault(store, {})[wide] = stored_bytes(stores[store][0], wide)
+    return Pricing(base, encodings, prices, obstacles, sizes)
 
 
 def _priced(

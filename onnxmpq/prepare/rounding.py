@@ -11,17 +11,21 @@ from onnxmpq.cache import Cache
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Feed, Grid
 from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.graph.steps import Step
+from onnxmpq.hardware.target import Target
 from onnxmpq.memory import shed, spilled
 from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap, spread
 from onnxmpq.prepare.calibration import Calibrated
 from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import Encoding, round_nearest
 from onnxmpq.recovery.curvature import Curvature, measure_curvature, moment_bytes
 from onnxmpq.recovery.gptq import round_compensated
 
 T = TypeVar("T")
 EncodingsByGrid = dict[str, dict[Grid, Encoding]]  # by store
+Encodings = Mapping[str, Encoding]  # by store
 Grids = Mapping[str, Collection[Grid]]
 
 ROUNDING = "Rounding weights"
@@ -38,6 +42,15 @@ def nearest_on(base: Calibrated, grids: Mapping[str, Grid], correct_bias: bool =
     """For one grid per store."""
     found = nearest(base, {store: [grid] for store, grid in grids.items()}, correct_bias)
     return {store: found[store][grid] for store, grid in grids.items()}
+
+
+def grids_of(allocation: Allocation, steps: Sequence[Step], target: Target) -> dict[str, Grid]:
+    """By store. Layers that share weights take the narrowest range that any of their kernels needs."""
+    grids: dict[str, Grid] = {}
+    for step in steps:
+        if step.layer and (grid := target.grid(step.layer.kind, allocation[step.name])):
+            grids[step.layer.store] = min(grid, grids.get(step.layer.store, grid))
+    return grids
 
 
 def compensated(given: ModelAndData, base: Calibrated, grids: Grids, cache: Cache) -> EncodingsByGrid:

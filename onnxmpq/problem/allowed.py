@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from onnxmpq.costs.costs import AllowedFormats, Costs
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, FLOAT16, Format
-from onnxmpq.goals import Goals
 from onnxmpq.graph.layers import Layer, by_store
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
@@ -35,11 +34,14 @@ def everything(steps: Sequence[Step], target: Target) -> AllowedFormats:
 
 @dataclass(frozen=True)
 class Restrictions:
-    """What the user rules out."""
+    """What the user rules out, and what the run has no use for."""
 
     bits: Collection[int] | None = None
     keep_float: Sequence[str] = ()
-    both_storages: bool = False  # fixed widths stay on offer beside coded ones
+    only_plain: bool = False  # neither blocks, nor widths below 8 bits
+    keeps_narrow: bool = False  # such widths stay even where they gain no speed or energy
+    coded: bool = False  # such widths are in a code, if the target allows: at any size, that errs less
+    both_storages: bool = False  # fixed widths stay beside coded ones
 
     def pinned(self, layers: Sequence[Layer]) -> dict[str, str]:
         """The layers that must stay in float, each with the reason."""
@@ -51,10 +53,9 @@ class Restrictions:
             stores |= {layer.store: f"--keep-float {pattern}" for layer in matches}
         return {layer.name: stores[layer.store] for layer in layers if layer.store in stores}
 
-    def apply(self, allowed: AllowedFormats, layers: Sequence[Layer], goals: Goals, coded: bool) -> AllowedFormats:
-        """Below 8 bits, weights are in a code if `coded` and the target allows: at any size, that errs less."""
+    def apply(self, allowed: AllowedFormats, layers: Sequence[Layer]) -> AllowedFormats:
         result, pinned = dict(allowed), self.pinned(layers)
-        coded = coded and sum(sharers[0].array.size for sharers in by_store(layers).values()) <= MAX_CODED_WEIGHTS
+        coded = self.coded and sum(sharers[0].array.size for sharers in by_store(layers).values()) <= MAX_CODED_WEIGHTS
         widths = {f.weight_bits for layer in layers for f in allowed[layer.name] if not f.coded}
         if self.bits and widths and widths.isdisjoint(self.bits):
             raise InputError(
@@ -79,8 +80,8 @@ class Restrictions:
                 narrow = [f for f in formats if f.weight_bits < 8 and (in_code or not f.coded)]
                 if in_code and not self.both_storages:
                     narrow = [f for f in narrow if f.coded or f.block or f.weight_bits == narrowest]
-                wide = [f for f in formats if f.weight_bits >= 8 and not (goals.is_default and f.block)]
-                result[layer.name] = [*narrow * (not goals.is_default), *wide] or formats
+                wide = [f for f in formats if f.weight_bits >= 8 and not (self.only_plain and f.block)]
+                result[layer.name] = [*narrow * (not self.only_plain), *wide] or formats
         return result
 
 

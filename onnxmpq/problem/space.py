@@ -14,16 +14,16 @@ from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.prepare.pricing import Pricing
 from onnxmpq.problem.deployment import Deployment
 from onnxmpq.quant.allocation import Allocation
+from onnxmpq.quantities import QUANTITIES, is_of_files
 from onnxmpq.search.problem import Charge, Limits, Problem, overrun
 
-QUANTITIES = ("error", "bytes", "wide_bytes", "own_kernels")
 # About what the nodes around a layer's weights, and a tensor's Q/DQ pair, take in the file.
 INTEGER_LAYER_BYTES, FLOAT_LAYER_BYTES, PAIR_BYTES = 190, 130, 110
 
 
 @dataclass(frozen=True, eq=False)
 class SearchSpace:
-    """The problem's quantities are "error", "bytes", those of the target's costs, and two that steer the search:
+    """Its quantities are "error", those of the files and of the target's costs, and two that steer the search:
 
     "wide_bytes", the bytes spent beyond 8 bits a weight, and "own_kernels", the steps that leave the float kernels.
     """
@@ -54,19 +54,22 @@ class SearchSpace:
 
 
 def _distance(format_: Format, wanted: Format, has_weights: bool) -> float:
+    """The weights' width counts first, then how they are stored, and the activations last."""
     weights = abs(format_.weight_bits - wanted.weight_bits) + (format_.floating != wanted.floating)
     weights += (bool(format_.block) + (format_.coded != wanted.coded)) / 8
     return 1000 * weights * has_weights + abs(format_.activation_bits - wanted.activation_bits) + format_.dynamic
 
 
 def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
-    steps, allowed, target, prices = deployment.steps, deployment.allowed, deployment.target, pricing.prices
+    steps, allowed, target, prices = deployment.steps, deployment.allowed, deployment.backend.target, pricing.prices
     options = [(step, format_) for step in steps for format_ in allowed[step.name]]
     indices: dict[str, dict[Format, int]] = defaultdict(dict)
     for index, (step, format_) in enumerate(options):
         indices[step.name][format_] = index
     stores = by_store(step.layer for step in steps if step.layer)
     payers = {max(sharers, key=lambda layer: len(allowed[layer.name])) for sharers in stores.values()}
+
+    of_files = list(filter(is_of_files, QUANTITIES))
 
     def added(step: Step, format_: Format) -> dict[str, float]:
         error = stored = wide = 0.0
@@ -86,7 +89,7 @@ def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
         own = float(format_.has_own_kernel and format_ != FLOAT16)
         return {
             "error": error,
-            "bytes": stored,
+            **dict.fromkeys(of_files, stored),
             "wide_bytes": wide,
             "own_kernels": own,
             **deployment.costs.steps[step.name][format_],
@@ -96,9 +99,10 @@ def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
         return [index for format_, index in indices[layer.name].items() if format_.storage == storage]
 
     rows = [added(*option) for option in options]
+    columns = "error", *of_files, "wide_bytes", "own_kernels", *deployment.costs.fixed
     problem = Problem(
         unit=np.repeat(np.arange(len(steps)), np.array([len(allowed[step.name]) for step in steps], int)),
-        costs={name: np.array([row[name] for row in rows], float) for name in (*QUANTITIES, *deployment.costs.fixed)},
+        costs={name: np.array([row[name] for row in rows], float) for name in columns},
         fixed=deployment.costs.fixed,
         charges=list(_charges(pricing, deployment, indices)),
         ties=[
@@ -113,7 +117,7 @@ def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
 
 def _charges(pricing: Pricing, deployment: Deployment, indices: Mapping[str, Mapping[Format, int]]) -> Iterator[Charge]:
     """For each way that a tensor can be quantized: its error, and the conversions on either side of it."""
-    model, steps, target, costs = pricing.base.model, deployment.steps, deployment.target, deployment.costs
+    model, steps, target, costs = pricing.base.model, deployment.steps, deployment.backend.target, deployment.costs
     writers = {step.output: step for step in steps}
     at_node = {step.node.name: step for step in steps if step.inputs}
 

@@ -67,10 +67,14 @@ class Timing:
     latency_ms: float
     noise: float  # how far the ratio of the two may be off, as a share of it
 
+    @property
+    def ratio(self) -> float:
+        return self.latency_ms / self.float_ms
+
     @classmethod
     def pooled(cls, timings: Sequence["Timing"]) -> "Timing":
         """Of the same two files, loaded anew each time. Where their weights land in memory moves them by percents."""
-        ratios = np.array([x.latency_ms / x.float_ms for x in timings])
+        ratios = np.array([x.ratio for x in timings])
         ratio, float_ms = float(np.median(ratios)), float(np.median([x.float_ms for x in timings]))
         return cls(float_ms, ratio * float_ms, max(1 - float(ratios.min()) / ratio, *(x.noise for x in timings)))
 

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 
 from onnxmpq.formats import Array
+from onnxmpq.quantities import tie_of
 from onnxmpq.search.ilp import solve
 from onnxmpq.search.problem import Limits, Problem
 
 GAP, ERROR_GAP = 0.004, 0.03  # of the solver; prices are far less certain than costs
-# Closer than this, the next criterion decides.
-TIE = {"latency_ms": 0.015, "energy_mj": 0.005, "error": 0.02, "bytes": 0.002}
 
 
 class Exact:
@@ -28,7 +27,7 @@ class Exact:
             if (choice := choice if self._solved[key] is None else self._solved[key]) is None:
                 break
             least = float(self.problem.totals(choice)[name])
-            tie = TIE.get(name, 0) if limits else 0
+            tie = tie_of(name) if limits else 0
             limits[name] = max(min(least + abs(least) * tie, limits.get(name, math.inf)), least)
         return choice
 

@@ -13,19 +13,22 @@ import numpy as np
 from onnxmpq.formats import Array
 from onnxmpq.goals import SLOWER, Check, Goals, worst
 from onnxmpq.problem.space import SearchSpace
-from onnxmpq.quant.allocation import Allocation
-from onnxmpq.search.exact import TIE, Exact
+from onnxmpq.quantities import QUANTITIES, SIZE, tie_of
+from onnxmpq.search.exact import Exact
 from onnxmpq.search.moves import trade_offs
 from onnxmpq.search.problem import Limits, pareto_front
-from onnxmpq.tune.evaluator import Trial
+from onnxmpq.tune.evaluator import Built, Evaluator
 
-ROUNDS = 7
-NEAR_FLOOR = 0.9
+ROUNDS = 7  # most searches settle in two or three, and each costs a file
+# Shares of a quantity's slack. After a miss the limit moves in by the first, which doubles at each further miss, so
+# that the search lands inside at last. A limit that is raised stays short by the second.
+BACK_OFF, HEADROOM = 1 / 16, 1 / 8
+NEAR_FLOOR = 0.9  # of a budget; what a plan spends on accuracy is less than the rest
 MIN_TIMING_MARGIN = 0.02
 CLEARLY_FASTER = 0.85  # × the float model's latency, going by a timed file
 SURELY_FASTER, SURE_MARGIN_MS = 0.8, 0.5  # ...and going by the summed costs alone
-# More of a budget than this left unspent is worth another search.
-SLACK = {"bytes": 0.004, "latency_ms": 0.04, "energy_mj": 1.0}
+RIVAL_PRICE = 2.5  # × the best's; a sum of prices is seldom further than this from the truth
+RIVAL_COST = 1.1  # × the best's, if a rival could win by having fewer wide weights
 
 Method = Callable[[str, Limits], Array | None]  # from an objective and limits to a choice
 
@@ -33,41 +36,27 @@ Method = Callable[[str, Limits], Array | None]  # from an objective and limits t
 @dataclass(frozen=True, eq=False)
 class Candidate:
     choice: Array
-    trial: Trial
-    predicted: Mapping[str, float]
-    float_costs: Mapping[str, float]
+    built: Built
+    predicted: Mapping[str, float]  # by quantity
 
     @property
-    def speed(self) -> float | None:
-        """Its latency as a share of the float model's, if it has been timed."""
-        timing = vars(self.trial).get("timing")
-        return timing.latency_ms / timing.float_ms if timing else None
-
-    def measured(self, quantity: str) -> float:
-        """As truly as it can be known. Latency is in step with the float model's, whatever else the machine does."""
-        if quantity == "error":
-            return self.trial.tuning.guide
-        if quantity == "latency_ms" and (timing := self.trial.timing):
-            return timing.latency_ms / timing.float_ms * self.float_costs[quantity]
-        return self.trial.bytes if quantity == "bytes" else self.predicted[quantity]
+    def price(self) -> float:
+        return self.predicted["error"]
 
 
-class Budgeting:
+class BudgetSearch:
     def __init__(
         self,
         space: SearchSpace,
+        evaluator: Evaluator,
         goals: Goals,
         float_costs: Mapping[str, float],
-        write: Callable[[Allocation], Trial],
-        method: Method | None,
-        with_rivals: bool = True,
+        method: Method | None = None,
     ) -> None:
-        """`float_costs` holds the float model's bytes too. Without a `method`, the search is the exact one."""
-        self.space, self.goals, self.float_costs, self._write, self._method = space, goals, float_costs, write, method
-        self.exact, self._with_rivals = Exact(space.problem), with_rivals
+        """`float_costs` has every quantity. Without a `method`, the search is the exact one."""
+        self.space, self.evaluator, self.goals, self.float_costs = space, evaluator, goals, float_costs
+        self.exact, self._method = Exact(space.problem), method
         self.limits: dict[str, float] = {}  # on the predictions
-        self.blocker: str | None = None  # a quantity whose budget even the best allocation for it misses
-        self.is_near_a_floor = False  # some budget leaves little room, or none, above the least that it can be
         self._tried: dict[bytes, Candidate] = {}
         self._loosened: set[str] = set()
         # Unless a budget says otherwise, nothing slower than the float kernels is acceptable.
@@ -76,34 +65,42 @@ class Budgeting:
         if self._outruns_float:
             self.limits["latency_ms"] = floats
 
-    def out_of_reach(self) -> Candidate | None:
-        """Set the first limits. If even the best allocation for some budget misses it, that allocation."""
-        extremes = {q: self.candidate(self._exact(q, {}, wide_first=False)) for q in self.goals.budgets}
-        self.limits |= {quantity: self._corrected(extreme, quantity) for quantity, extreme in extremes.items()}
-        self.blocker = next((q for q, extreme in extremes.items() if self._check(extreme, q).excess > 1), None)
-        self.is_near_a_floor = any(self._check(x, q).excess > NEAR_FLOOR for q, x in extremes.items())
-        return extremes[self.blocker] if self.blocker else None
+    def floors(self) -> dict[str, Candidate]:
+        """For each budget, the allocation that takes the least of it."""
+        return {name: self.candidate(self._exact(name, {}, wide_first=False)) for name in self.goals.budgets}
 
-    def candidate(self, choice: Array | None) -> Candidate:
+    def set_limits(self) -> str | None:
+        """The first ones, from the floors. Returns a quantity whose floor is over its budget, if there is one."""
+        floors = self.floors()
+        self.limits |= {quantity: self._corrected(floor, quantity) for quantity, floor in floors.items()}
+        return next((quantity for quantity, floor in floors.items() if self._check(floor, quantity).excess > 1), None)
+
+    def is_near_a_floor(self) -> bool:
+        return any(self._check(floor, quantity).excess > NEAR_FLOOR for quantity, floor in self.floors().items())
+
+    def candidate(self, choice: Array | None, built: Built | None = None) -> Candidate:
+        """With the weights that were priced, unless it is `built` with others."""
         assert choice is not None  # without limits there always is one
-        if choice.tobytes() not in self._tried:
-            predicted = {name: float(total) for name, total in self.space.problem.totals(choice).items()}
-            self._tried[choice.tobytes()] = Candidate(
-                choice, self._write(self.space.allocation(choice)), predicted, self.float_costs
-            )
-        return self._tried[choice.tobytes()]
+        predicted = {name: float(total) for name, total in self.space.problem.totals(choice).items()}
+        if built:
+            return Candidate(choice, built, predicted)
+        built = self.evaluator.build(self.space.allocation(choice))
+        return self._tried.setdefault(choice.tobytes(), Candidate(choice, built, predicted))
+
+    def measure(self, candidate: Candidate, quantity: str) -> float:
+        """As truly as it can be known. Latency is in proportion to the float model's cost."""
+        if quantity == "error":
+            return self.evaluator.tuning_quality(candidate.built).guide
+        if quantity == "latency_ms" and (timing := self.evaluator.timing(candidate.built)):
+            return timing.ratio * self.float_costs[quantity]
+        return candidate.built.amounts.get(quantity, candidate.predicted[quantity])
 
     def checks(self, candidate: Candidate) -> list[Check]:
-        budgets = [self._check(candidate, quantity) for quantity in self.goals.budgets]
+        checks = [self._check(candidate, quantity) for quantity in self.goals.budgets]
         if spare := self.goals.spare_size:
-            budgets.insert(0, Check("bytes", candidate.trial.bytes, spare.of(self.float_costs["bytes"])))
-        if worst(budgets) <= 1 and self._is_slow(candidate):  # a file that is over a budget is not worth timing
-            return budgets + self._speed_checks(candidate)
-        return budgets
-
-    def fits(self, candidate: Candidate) -> bool:
-        over = any(self._check(candidate, quantity).excess > 1 for quantity in self.goals.budgets)
-        return not (over or (self._may_be_slow(candidate) and self._is_slow(candidate)))
+            checks.insert(0, Check("bytes", candidate.built.amounts["bytes"], spare.of(self.float_costs["bytes"])))
+        slow = worst(checks) <= 1 and self._slowness(candidate)  # a file that is over a budget is not worth timing
+        return [*checks, slow] if slow else checks
 
     def best(self, objective: str, limits: Limits) -> Candidate | None:
         """The best candidate inside `limits` whose file keeps every budget."""
@@ -111,11 +108,11 @@ class Budgeting:
         for attempt in range(ROUNDS):
             if (choice := self._search(objective, {**self.limits, **limits})) is None:
                 break
-            found = self.candidate(choice)
-            if over := next((q for q in self.goals.budgets if self._check(found, q).excess > 1), None):
-                self.limits[over] = self._corrected(found, over) * (1 - SLACK[over] / 16 * 2**attempt)
+            if over := self._over(found := self.candidate(choice)):
+                back_off = QUANTITIES[over].slack * BACK_OFF * 2**attempt
+                self.limits[over] = self._corrected(found, over) * (1 - back_off)
                 self._loosened.add(over)
-            elif self._may_be_slow(found) and self._is_slow(found):
+            elif self._may_be_slow(found) and self._slowness(found):
                 limits = {**limits, "own_kernels": 0}
             elif not self._loosen(fitting := found):
                 break
@@ -136,21 +133,26 @@ class Budgeting:
 
     def uniform_rival(self, best: Candidate, objective: str) -> Candidate | None:
         """Layers interact, which no sum shows. So the best uniform allocation is run too, if it is predicted close."""
-        if not self._with_rivals:
-            return None
-        limits = self.limits | {"error": 2.5 * best.predicted["error"], "wide_bytes": best.predicted["wide_bytes"]}
+        limits = self.limits | {"error": RIVAL_PRICE * best.price, "wide_bytes": best.predicted["wide_bytes"]}
         if objective != "error":
-            reach = 1.1 if best.predicted["wide_bytes"] else 1 + TIE[objective] + SLACK["bytes"]  # or it cannot win
+            reach = RIVAL_COST if best.predicted["wide_bytes"] else 1 + tie_of(objective) + SIZE.slack
             limits[objective] = min(limits.get(objective, math.inf), reach * best.predicted[objective])
-        choice = self.space.best_uniform(objective, limits)
-        return rival if choice is not None and self.fits(rival := self.candidate(choice)) else None
+        if (choice := self.space.best_uniform(objective, limits)) is None or self._over(
+            rival := self.candidate(choice)
+        ):
+            return None
+        return None if self._may_be_slow(rival) and self._slowness(rival) else rival
+
+    def _over(self, candidate: Candidate) -> str | None:
+        return next((quantity for quantity in self.goals.budgets if self._check(candidate, quantity).excess > 1), None)
 
     def _check(self, candidate: Candidate, quantity: str) -> Check:
-        budget, value = self.goals.budgets[quantity], candidate.measured(quantity)
-        limit = budget.of(self.float_costs[quantity])
-        if quantity == "latency_ms" and (timing := candidate.trial.timing):
-            value, limit = timing.latency_ms * (1 + max(timing.noise, MIN_TIMING_MARGIN)), budget.of(timing.float_ms)
-        return Check(quantity, value, limit)
+        budget = self.goals.budgets[quantity]
+        if quantity == "latency_ms" and (timing := self.evaluator.timing(candidate.built)):
+            return Check(
+                quantity, timing.latency_ms * (1 + max(timing.noise, MIN_TIMING_MARGIN)), budget.of(timing.float_ms)
+            )
+        return Check(quantity, self.measure(candidate, quantity), budget.of(self.float_costs[quantity]))
 
     def _corrected(self, candidate: Candidate, quantity: str) -> float:
         """The prediction that would just meet the budget, if predictions err as this candidate's did."""
@@ -159,30 +161,32 @@ class Budgeting:
 
     def _loosen(self, found: Candidate) -> bool:
         """Raise, once, a limit that held the search back though the file had room to spare."""
-        for quantity in self.goals.budgets.keys() - self._loosened:
-            binding = found.predicted[quantity] > self.limits[quantity] * (1 - SLACK[quantity])
-            if binding and self._corrected(found, quantity) > self.limits[quantity] * (1 + SLACK[quantity]):
-                self.limits[quantity] = self._corrected(found, quantity) * (1 - SLACK[quantity] / 8)
+        for quantity in (quantity for quantity in self.goals.budgets if quantity not in self._loosened):
+            limit, slack = self.limits[quantity], QUANTITIES[quantity].slack
+            if found.predicted[quantity] > limit * (1 - slack) and self._corrected(found, quantity) > limit * (
+                1 + slack
+            ):
+                self.limits[quantity] = self._corrected(found, quantity) * (1 - slack * HEADROOM)
                 self._loosened.add(quantity)
                 return True
         return False
 
     def _may_be_slow(self, candidate: Candidate) -> bool:
         """Timing takes a while. It waits for the end, if the costs or the files timed so far leave no doubt."""
-        fast = [x.predicted["latency_ms"] * CLEARLY_FASTER / x.speed for x in self._tried.values() if x.speed]
+        timed = ((x, self.evaluator.timed.get(x.built)) for x in self._tried.values())
+        fast = [x.predicted["latency_ms"] * CLEARLY_FASTER / timing.ratio for x, timing in timed if timing]
         foreseen = SURELY_FASTER * self.float_costs["latency_ms"] - SURE_MARGIN_MS
         is_doubtful = candidate.predicted["latency_ms"] > max(fast, default=foreseen)
         return bool(candidate.predicted["own_kernels"]) and is_doubtful
 
-    def _is_slow(self, candidate: Candidate) -> bool:
-        return worst(self._speed_checks(candidate)) > 1
-
-    def _speed_checks(self, candidate: Candidate) -> list[Check]:
-        """On the float kernels a model ties with the float model, so there the clock's noise is allowed for."""
-        if not (self._outruns_float and (timing := candidate.trial.timing)):
-            return []
-        limit = timing.float_ms if candidate.predicted["own_kernels"] else candidate.trial.tie_ms(timing)
-        return [Check(SLOWER, timing.latency_ms, limit)]
+    def _slowness(self, candidate: Candidate) -> Check | None:
+        """The check that a file fails by being slower than the float model. On the float kernels, it need only tie."""
+        if not (self._outruns_float and (timing := self.evaluator.timing(candidate.built))):
+            return None
+        limit = (
+            timing.float_ms if candidate.predicted["own_kernels"] else self.evaluator.tie_ms(candidate.built, timing)
+        )
+        return Check(SLOWER, timing.latency_ms, limit) if timing.latency_ms > limit else None
 
     def _search(self, objective: str, limits: Limits) -> Array | None:
         if not self._method or objective != self.goals.minimize:

@@ -1,29 +1,25 @@
-"""Try allocations for real: write the file, then measure that file in stock onnxruntime."""
+"""Try allocations for real: write the file, then measure that file. Nothing is built or measured twice."""
 
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from onnxmpq.costs.measured import engine_for
-from onnxmpq.errors import InputError
-from onnxmpq.formats import Feed, Site
+from onnxmpq.backends import Backend
+from onnxmpq.formats import Feed, Grid
 from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.load import load
 from onnxmpq.graph.save import save
-from onnxmpq.hardware.rules import broken_rules
-from onnxmpq.hardware.schema import Measured
-from onnxmpq.hardware.target import Target
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Quality
-from onnxmpq.names import MODEL
-from onnxmpq.prepare.calibration import Calibrated, steps_on
+from onnxmpq.prepare.calibration import steps_on
 from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.pricing import Pricing
 from onnxmpq.prepare.reference import measure_quality
+from onnxmpq.prepare.rounding import Encodings, grids_of, nearest_on
 from onnxmpq.quant.allocation import Allocation
-from onnxmpq.quant.emit import emit
-from onnxmpq.quant.encoding import Encoding, Range
+from onnxmpq.quant.encoding import Encoding
+from onnxmpq.quantities import QUANTITIES
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner, Timing, time_against
 
@@ -31,122 +27,119 @@ KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for 
 TIE = 0.03  # a file on the float kernels may be this much slower than the float model, beyond the timing's noise
 TIE_MS, LOOK_UP_MS = 0.002, 0.005  # ...and besides: the clock's grain, and converting what each integer table gives
 RETIMINGS = 2
-_REFERENCE = Measured(source="measured")  # the settings that quality is measured with
 
 
-class Bench:
-    def __init__(
-        self,
-        given: ModelAndData,
-        target: Target,
-        feed: Feed,
-        scratch: Path,
-        compact: bool = False,
-        closely: bool = True,
-    ) -> None:
-        """`feed` has the deployed shapes. Files are timed `closely` where more depends on it than which is faster."""
-        self.given, self.target, self.feed, self.scratch = given, target, feed, scratch
-        self.compact, self.closely = compact, closely
-        self.tried: list[Trial] = []  # on the tuning samples, in order
-        self._loaded: dict[Path, Session] = {}
+@dataclass(frozen=True, eq=False)
+class Built:
+    """One written file."""
 
-    def write(
-        self,
-        base: Calibrated,
-        allocation: Allocation,
-        encodings: Mapping[str, Encoding],
-        ranges: Mapping[Site, Range],
-        step: str = "search",
-    ) -> "Trial":
-        self.unload()
-        steps = steps_on(self.target, base.model, base.layers)
-        model = emit(base.model, steps, self.target, allocation, encodings, ranges, self.compact)
-        # What a source that was quantized already does wrong for this target is not for us to refuse.
-        was_quantized = any(node.op_type == "QuantizeLinear" for node in base.model.nodes)
-        inherited = broken_rules(base.model, self.target) if was_quantized else {}
-        for rule, where in broken_rules(model, self.target).items():
-            if rule not in inherited:
-                raise InputError(
-                    f"On {self.target.name}, {rule}; the model would break that at {where}. "
-                    "Change the model or the allocation, or choose another target."
-                )
-        path = Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL
-        return Trial(self, step, allocation, encodings, path, save(model, path), model.opset)
+    technique: str  # that made it
+    allocation: Allocation
+    encodings: Encodings
+    path: Path
+    amounts: Mapping[str, int]  # of the quantities that are read off the files
+    opset: int
+    sha256: str
 
-    def session(self, path: Path) -> Session:
-        """Only the latest file stays loaded."""
-        if path not in self._loaded:
+
+@dataclass(eq=False)
+class Evaluator:
+    given: ModelAndData
+    pricing: Pricing
+    backend: Backend
+    feed: Feed  # of the deployed shapes
+    scratch: Path
+    compact: bool = False
+    times_closely: bool = False  # more depends on a timing than which file is the faster
+
+    def __post_init__(self) -> None:
+        self.steps = steps_on(self.backend.target, self.pricing.base.model, self.pricing.base.layers)
+        self.tuned: dict[Built, Quality] = {}  # in the order in which they were run
+        self.timed: dict[Built, Timing] = {}
+        self._validated: dict[Built, Quality] = {}
+        self._built: dict[object, Built] = {}
+        self._wide: dict[tuple[str, Grid], Encoding] = {}
+        self._loaded: dict[Built, Session] = {}  # the latest alone
+        self._float_runner: Runner | None = None
+
+    def encodings(self, allocation: Allocation) -> Encodings:
+        """Those that were priced. A wide grid is rounded only now."""
+        grids, priced = grids_of(allocation, self.steps, self.backend.target), self.pricing.encodings
+        new = {
+            store: x for store, x in grids.items() if x not in priced.get(store, ()) and (store, x) not in self._wide
+        }
+        self._wide |= {(store, x.grid): x for store, x in nearest_on(self.pricing.base, new).items()}
+        return {store: self._wide.get((store, grid)) or priced[store][grid] for store, grid in grids.items()}
+
+    def build(self, allocation: Allocation, encodings: Encodings | None = None, technique: str = "search") -> Built:
+        encodings = self.encodings(allocation) if encodings is None else encodings
+        if (key := (*allocation.values(), *encodings.values())) not in self._built:
             self.unload()
-            self._loaded[path] = self.given.reference.open(path, not self.target.needs_unfused_reference)
-        return self._loaded[path]
+            base, ranges = self.pricing.base.model, self.pricing.prices.ranges
+            model = self.backend.emit(base, self.steps, allocation, encodings, ranges, self.compact)
+            save(model, path := self._new_path())
+            files = list(path.parent.iterdir())
+            amounts = {name: x.of_files(files) for name, x in QUANTITIES.items() if x.of_files}
+            self._built[key] = Built(technique, allocation, encodings, path, amounts, model.opset, files_sha256(files))
+        return self._built[key]
+
+    def tuning_quality(self, built: Built) -> Quality:
+        if built not in self.tuned:
+            metric, cases = self.given.metric, self.given.tuning
+            self.tuned[built] = self.given.cache.under(built.sha256, self.backend.fuses).stage(
+                "tuning", lambda: measure_quality(self._session(built), metric, cases, "Trying a candidate")
+            )
+        return self.tuned[built]
+
+    def validation_quality(self, built: Built) -> Quality:
+        """Never from the cache: the file that ships is run here and now."""
+        if built not in self._validated:
+            given, label = self.given, "Verifying the file"
+            quality = measure_quality(self._session(built), given.metric, given.validation, label, given.own_metric)
+            self._validated[built] = quality
+        return self._validated[built]
+
+    def timing(self, built: Built) -> Timing | None:
+        """None if the target is not at hand."""
+        if self.backend.is_timed and built not in self.timed:
+            timing = time_against(*self._runners(built), self.feed, self.times_closely)
+            on_float_kernels = not any(format_.has_own_kernel for format_ in built.allocation.values())
+            if on_float_kernels and timing.latency_ms > self.tie_ms(built, timing):  # chance is the likelier cause
+                timing = Timing.pooled([timing, *(self._time_anew(built) for _ in range(RETIMINGS))])
+            self.timed[built] = timing
+        return self.timed.get(built)
+
+    def tie_ms(self, built: Built, timing: Timing) -> float:
+        """The most that a file on the float kernels may take, to count as no slower than the float model."""
+        tables = sum(x.kind == "embedding" and not built.allocation[x.name].is_float for x in self.given.layers)
+        return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS
 
     def unload(self) -> None:
         self._loaded.clear()
         self.given.reference.make_room(KEPT_FOR_TIMING)
 
-    def time(self, path: Path) -> Timing:
-        reusable = self.target.costs == _REFERENCE and not self.target.needs_unfused_reference
-        candidate = self.session(path) if reusable else self._load(path)
-        source = self.given.reference.session() if self.target.costs == _REFERENCE else self._source
-        return time_against(source, candidate, self.feed, self.closely)
+    def _session(self, built: Built) -> Session:
+        if built not in self._loaded:
+            self.unload()
+            self._loaded[built] = self.given.reference.open(built.path, self.backend.fuses)
+        return self._loaded[built]
 
-    def time_anew(self, path: Path) -> Timing:
+    def _runners(self, built: Built) -> tuple[Runner, Runner]:
+        """Of the float model and of the file; the sessions that measure quality, where they are the same."""
+        if not self.backend.times_in_reference:
+            self._float_runner = self._float_runner or self._load(self.given.package.source.path)
+            return self._float_runner, self._load(built.path)
+        own = self._session(built) if self.backend.fuses else self._load(built.path)
+        return self.given.reference.session(), own
+
+    def _time_anew(self, built: Built) -> Timing:
         self.unload()
-        return time_against(self._load(self.given.source.path), self._load(path), self.feed, closely=True)
-
-    @cached_property
-    def _source(self) -> Runner:
-        return self._load(self.given.source.path)
+        return time_against(self._load(self.given.package.source.path), self._load(built.path), self.feed, True)
 
     def _load(self, path: Path) -> Runner:
-        assert isinstance(self.target.costs, Measured)
         if self.given.reference.chancy:
-            save(steadied(load(path).model), path := Path(tempfile.mkdtemp(dir=self.scratch)) / MODEL)
-        return engine_for(self.target.costs).load(path)
+            save(steadied(load(path).model), path := self._new_path())
+        return self.backend.load(path)
 
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """One written file. Each measurement is made when it is first asked for, unless the cache has it."""
-
-    bench: Bench
-    step: str  # of recovery
-    allocation: Allocation
-    encodings: Mapping[str, Encoding]
-    path: Path
-    bytes: int
-    opset: int
-
-    @cached_property
-    def sha256(self) -> str:
-        return files_sha256(self.path.parent.iterdir())
-
-    @cached_property
-    def tuning(self) -> Quality:
-        bench, given = self.bench, self.bench.given
-        bench.tried.append(self)
-        return given.cache.under(self.sha256, bench.target.needs_unfused_reference).stage(
-            "tuning",
-            lambda: measure_quality(bench.session(self.path), given.metric, given.tuning, "Trying a candidate"),
-        )
-
-    @cached_property
-    def validation(self) -> Quality:
-        """Never from the cache: the file that ships is run here and now."""
-        given, session = self.bench.given, self.bench.session(self.path)
-        return measure_quality(session, given.metric, given.validation, "Verifying the file", given.own_metric)
-
-    @cached_property
-    def timing(self) -> Timing | None:
-        if not isinstance(self.bench.target.costs, Measured):
-            return None
-        timing = self.bench.time(self.path)
-        if timing.latency_ms <= self.tie_ms(timing) or any(f.has_own_kernel for f in self.allocation.values()):
-            return timing
-        # These are the float model's own kernels, so chance is the likelier cause.
-        return Timing.pooled([timing, *(self.bench.time_anew(self.path) for _ in range(RETIMINGS))])
-
-    def tie_ms(self, timing: Timing) -> float:
-        layers = self.bench.given.layers
-        tables = sum(layer.kind == "embedding" and not self.allocation[layer.name].is_float for layer in layers)
-        return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS
+    def _new_path(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch)) / self.given.package.scenario.graph

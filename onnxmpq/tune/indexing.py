@@ -15,4 +15,4 @@ def index_for(given: ModelAndData, delta: float, quality: Quality | None = None)
     metric: Metric = given.metric
     chance = 1 / given.tuning[0].expected.feed[metric.outputs[0].name].shape[-1] if metric.has_scores else 0.0
     baseline = quality.float_accuracy / 100 if quality and quality.float_accuracy is not None else 1.0
-    return Index(given.source.bytes, max(chance, baseline - delta))
+    return Index(given.package.bytes, max(chance, baseline - delta))

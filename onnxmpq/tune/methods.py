@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from onnxmpq.formats import Array, Format
 from onnxmpq.graph.model import attributes
 from onnxmpq.graph.steps import Step
 from onnxmpq.metrics import Quality
-from onnxmpq.pipeline.request import Request
-from onnxmpq.prepare.given import ModelAndData
-from onnxmpq.prepare.pricing import Pricing
 from onnxmpq.problem.deployment import Deployment
+from onnxmpq.problem.request import Request
 from onnxmpq.problem.space import SearchSpace
 from onnxmpq.quant.simulator import Simulator, quantizers_of
 from onnxmpq.runtime.session import Session
@@ -21,18 +19,19 @@ from onnxmpq.search import evoq, haq
 from onnxmpq.search.index import never_rising
 from onnxmpq.search.problem import Limits
 from onnxmpq.tune.budgets import Method
+from onnxmpq.tune.evaluator import Evaluator
 from onnxmpq.tune.indexing import index_for, performance_of
 
 REAL_SAMPLES, REWARD_SAMPLES = 32, 8
 
 
 class Methods:
-    def __init__(
-        self, given: ModelAndData, pricing: Pricing, deployment: Deployment, space: SearchSpace, request: Request
-    ) -> None:
-        self.given, self.pricing, self.deployment, self.space, self.request = given, pricing, deployment, space, request
+    def __init__(self, evaluator: Evaluator, deployment: Deployment, space: SearchSpace, request: Request) -> None:
+        self.evaluator, self.deployment, self.space, self.request = evaluator, deployment, space, request
+        self.given, self.pricing = evaluator.given, evaluator.pricing
         self.front: list[dict[str, float]] = []  # predicted, from the latest evolution
         self._qualities: dict[tuple[bytes, int], Quality] = {}
+        self._open_simulator = cache(self._simulator)
 
     def chosen(self) -> Method | None:
         """None for the exact search, which is also the one for a model with nothing to choose."""
@@ -60,7 +59,7 @@ class Methods:
 
     def by_quide(self, objective: str, limits: Limits) -> Array | None:
         """Evolves on I′ whatever the objective. P is read off real runs of the uniform widths, by summed price."""
-        index, (prices, performances) = index_for(self.given, self.request.delta), self._performance_curve
+        index, (prices, performances) = index_for(self.given, self.request.delta), self._performance_curve()
 
         def score(totals: Mapping[str, Array]) -> Array:
             performance = np.interp(np.sqrt(np.maximum(totals["error"], 0)), prices, performances)
@@ -69,14 +68,13 @@ class Methods:
         return self.by_evoq("bytes", limits, score)
 
     def by_haq(self, objective: str, limits: Limits) -> Array | None:
-        search = partial(haq.search, self.space.problem, objective, limits, self.observed, self._rng())
+        search = partial(haq.search, self.space.problem, objective, limits, self.observed(), self._rng())
         if self.request.real_reward:
             return search(
                 episodes=haq.EPISODES // 3, evaluate=lambda choice: self.quality(choice, REWARD_SAMPLES).guide
             )
         return search(episodes=haq.EPISODES)
 
-    @cached_property
     def observed(self) -> haq.Layers:
         steps = self.deployment.steps
         units = [unit for unit, step in enumerate(steps) if step.layer]
@@ -89,21 +87,17 @@ class Methods:
     def quality(self, choice: Array, samples: int = REAL_SAMPLES) -> Quality:
         """From real forward passes, all in one session."""
         if (key := (choice.tobytes(), samples)) not in self._qualities:
-            allocation, steps, target = self.space.allocation(choice), self.deployment.steps, self.deployment.target
-            settings = self._simulator.weights(self.pricing.encodings_for(allocation, steps, target))
-            settings |= self._simulator.settings(quantizers_of(steps, target, allocation, self.pricing.prices.ranges))
-            self._qualities[key] = self.given.tuning_quality(self._session, settings, samples)
+            allocation, (simulator, session) = self.space.allocation(choice), self._open_simulator()
+            steps, target, ranges = self.deployment.steps, self.deployment.backend.target, self.pricing.prices.ranges
+            settings = simulator.weights(self.evaluator.encodings(allocation))
+            settings |= simulator.settings(quantizers_of(steps, target, allocation, ranges))
+            self._qualities[key] = self.given.simulated_quality(session, settings, samples)
         return self._qualities[key]
 
-    @cached_property
-    def _simulator(self) -> Simulator:
-        return Simulator(self.pricing.base.steady, self.deployment.steps)
+    def _simulator(self) -> tuple[Simulator, Session]:
+        simulator = Simulator(self.pricing.base.steady, self.deployment.steps)
+        return simulator, Session(simulator.model)
 
-    @cached_property
-    def _session(self) -> Session:
-        return Session(self._simulator.model)
-
-    @cached_property
     def _performance_curve(self) -> tuple[Array, Array]:
         """The square root of the summed price, ascending, and a P that never rises with it."""
         choices = np.unique([self.space.uniform(Format(bits, 8)) for bits in (2, 3, 4, 5, 6, 8)], axis=0)

@@ -1,9 +1,9 @@
 """AdaRound and training, for one allocation: how much of each fits in the time, and the weights that it gives."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from onnxmpq.graph.model import Model
 from onnxmpq.graph.surgery import cut
 from onnxmpq.parallel import pmap, workers
 from onnxmpq.prepare.given import ModelAndData
-from onnxmpq.prepare.pricing import Pricing
-from onnxmpq.prepare.rounding import FLOPS, MAX_COLUMNS, in_parts
-from onnxmpq.problem.deployment import Deployment
+from onnxmpq.prepare.rounding import FLOPS, MAX_COLUMNS, Encodings, in_parts
 from onnxmpq.progress import track
 from onnxmpq.quant.allocation import Allocation, Learning, Training
 from onnxmpq.quant.encoding import Encoding
@@ -28,8 +26,7 @@ from onnxmpq.recovery.augment import augmented
 from onnxmpq.recovery.kronecker import MAX_ROWS, Sides, measure_sides, sides_bytes
 from onnxmpq.recovery.training import BATCH, Trainer, rate_at
 from onnxmpq.runtime.session import Session
-
-Encodings = Mapping[str, Encoding]  # by store
+from onnxmpq.tune.evaluator import Evaluator
 
 VARIATIONS, MAX_SAMPLES = 16, 2048  # of each sample, and in all, for learned rounding
 RUNS_PER_DRAW = 8  # a backward pass and its sums, in forward passes
@@ -39,15 +36,20 @@ SECONDS_PER_WEIGHT = 20e-9  # of one iteration, beside its matrix product
 EPOCHS, MIN_STEPS, MAX_STEPS = 100, 24, 2000
 CHECKS = 10  # of the error, in one training
 CHECK_VARIATIONS, CHECK_SECONDS = 8, 5  # of each tuning sample, as far as the float model runs them in this time
+RESERVE_RUNS, RESERVE_SECONDS = 3, 5  # for writing and verifying a file: per sample, and besides
 MAX_TRAINED_WEIGHTS = 150_000_000  # training takes some 60 bytes a weight
 
 
-@dataclass(frozen=True, eq=False)
 class Refinement:
-    given: ModelAndData
-    pricing: Pricing
-    deployment: Deployment
-    allocation: Allocation
+    def __init__(self, evaluator: Evaluator, allocation: Allocation) -> None:
+        self.given, self.pricing, steps = evaluator.given, evaluator.pricing, evaluator.steps
+        quantizers = quantizers_of(steps, evaluator.backend.target, allocation, self.pricing.prices.ranges)
+        self._simulate = cache(lambda: Simulator(self.pricing.base.steady, steps, quantizers))
+        self._prepare_checks = cache(self._checks)
+        tuning, run = len(self.given.tuning), self.given.run_seconds
+        self._checked_samples = int(np.clip(CHECK_SECONDS / run, tuning, CHECK_VARIATIONS * tuning))
+        runs = RESERVE_RUNS * (tuning + len(self.given.validation) + self._checked_samples)
+        self.reserve_seconds = RESERVE_SECONDS + runs * run
 
     def plan_learning(self, weights: Encodings, deadline: Deadline) -> Learning:
         """From estimates. At most half of the time goes to the samples, and the rest to the iterations."""
@@ -93,7 +95,7 @@ class Refinement:
         steps = int(min(affordable, MAX_STEPS, max(EPOCHS * len(self.given.samples.fit) / BATCH, MIN_STEPS)))
 
         plan = Training(steps=steps, kept_step=0)
-        for step, found in self._steps(weights, steps):
+        for step, found in self._updates(weights, steps):
             late = deadline.left < checking
             is_checked = (late or step * CHECKS % steps < CHECKS) and self._size(found) <= room
             if is_checked and (error := error_of(found)) < least:
@@ -103,23 +105,20 @@ class Refinement:
         return weights, plan
 
     def retrained(self, weights: Encodings, plan: Training) -> Encodings:
-        return next((found for step, found in self._steps(weights, plan.steps) if step == plan.kept_step), weights)
+        return next((found for step, found in self._updates(weights, plan.steps) if step == plan.kept_step), weights)
 
-    @property
-    def checked_samples(self) -> int:
-        tuning = len(self.given.tuning)
-        return int(np.clip(CHECK_SECONDS / self.given.run_seconds, tuning, CHECK_VARIATIONS * tuning))
-
-    @cached_property
-    def error_of(self) -> Callable[[Encodings], float]:
+    def error_of(self, weights: Encodings) -> float:
         """On the tuning samples and variations of them. Those alone are few, and favour the weights that they chose."""
-        given, simulator = self.given, self._simulator
-        varied = self._samples(self.checked_samples, given.samples.tune, seed=3)[len(given.tuning) :]
-        cases = map(given.reference.case, varied, given.reference.outputs(varied))
-        checks, session = replace(given, tuning=[*given.tuning, *cases]), Session(simulator.model)
-        return lambda weights: checks.tuning_quality(session, simulator.weights(weights)).guide
+        checks, session = self._prepare_checks()
+        return checks.simulated_quality(session, self._simulate().weights(weights)).guide
 
-    def _steps(self, weights: Encodings, steps: int) -> Iterator[tuple[int, Encodings]]:
+    def _checks(self) -> tuple[ModelAndData, Session]:
+        given = self.given
+        varied = self._samples(self._checked_samples, given.samples.tune, seed=3)[len(given.tuning) :]
+        cases = map(given.reference.case, varied, given.reference.outputs(varied))
+        return replace(given, tuning=[*given.tuning, *cases]), Session(self._simulate().model)
+
+    def _updates(self, weights: Encodings, steps: int) -> Iterator[tuple[int, Encodings]]:
         trainer, samples = self._trainer(weights), self._samples(steps * BATCH, self.given.samples.fit, seed=2)
         for step in track(range(steps), "Training", steps):
             trainer.step(samples[step * BATCH : (step + 1) * BATCH], rate_at(step, steps))
@@ -135,7 +134,7 @@ class Refinement:
             and len(given.samples.fit) * self.pricing.base.seen.get(head.output, head.array).size < head.rows**2
         ):
             layers = [x for x in layers if x is not head] or layers  # it would learn the few classes that it sees
-        trainer = Trainer(self._simulator, layers, weights, given.metric, given.reference.run, given.example)
+        trainer = Trainer(self._simulate(), layers, weights, given.metric, given.reference.run, given.example)
         if not trainer.learners:
             raise Declined("the gradient reaches none of the quantized layers")
         return trainer
@@ -163,13 +162,6 @@ class Refinement:
         if not (found := [sorted(part, key=lambda layer: -layer.array.size) for part in parts]):
             raise Declined("all the quantized layers are grouped convolutions")
         return found
-
-    @cached_property
-    def _simulator(self) -> Simulator:
-        steps, target = self.deployment.steps, self.deployment.target
-        return Simulator(
-            self.pricing.base.steady, steps, quantizers_of(steps, target, self.allocation, self.pricing.prices.ranges)
-        )
 
     def _size(self, weights: Encodings) -> int:
         return sum(stored_bytes(x, weights[x.store].grid, weights[x.store].codes) for x in self._layers(weights))

@@ -10,7 +10,7 @@ from onnxmpq.formats import FLOAT
 from onnxmpq.hardware.schema import ProfiledOperator
 from onnxmpq.hardware.target import load_target
 from onnxmpq.hardware.work import Work, Workload
-from onnxmpq.problem.deployment import deployed_feed, trace_at
+from onnxmpq.problem.shapes import deployed_feed, trace_at
 from onnxmpq.runtime.session import trace
 
 KERNEL = """format = 1

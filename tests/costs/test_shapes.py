@@ -5,8 +5,8 @@ import pytest
 from graphs import build, loaded, transformer
 
 import onnxmpq
-from onnxmpq.problem import deployment
-from onnxmpq.problem.deployment import deployed_feed, trace_at
+from onnxmpq.problem import shapes
+from onnxmpq.problem.shapes import deployed_feed, trace_at
 from onnxmpq.runtime.session import trace
 
 SERIES = """g (float[t, 8] x) => (y) {{
@@ -14,7 +14,7 @@ SERIES = """g (float[t, 8] x) => (y) {{
 }}"""
 
 
-@pytest.mark.parametrize("traced_bytes", [0, deployment.MAX_TRACED_BYTES])
+@pytest.mark.parametrize("traced_bytes", [0, shapes.MAX_TRACED_BYTES])
 @pytest.mark.parametrize(
     ("before", "stride", "pad", "positions"),
     [
@@ -25,7 +25,7 @@ SERIES = """g (float[t, 8] x) => (y) {{
     ],
 )
 def test_a_free_first_axis_need_not_be_a_batch(before, stride, pad, positions, traced_bytes, monkeypatch):
-    monkeypatch.setattr(deployment, "MAX_TRACED_BYTES", traced_bytes)
+    monkeypatch.setattr(shapes, "MAX_TRACED_BYTES", traced_bytes)
     constants = {"zero": np.array([0]), "end": np.array([50]), "two": np.array([2])}
     model = build(SERIES.format(before, stride, pad), w=(16, 8, 5), **constants)
     (layer,) = onnxmpq.inspect(model, target="nvidia-t4", shape={"x": (400, 8)})["layers"]
@@ -34,8 +34,8 @@ def test_a_free_first_axis_need_not_be_a_batch(before, stride, pad, positions, t
 
 def test_a_batch_too_large_to_trace_is_never_run(monkeypatch):
     model, ran = loaded(transformer()), []
-    monkeypatch.setattr(deployment, "MAX_TRACED_BYTES", 0)
-    monkeypatch.setattr(deployment, "trace", lambda model, feed: ran.append(len(feed["ids"])) or trace(model, feed))
+    monkeypatch.setattr(shapes, "MAX_TRACED_BYTES", 0)
+    monkeypatch.setattr(shapes, "trace", lambda model, feed: ran.append(len(feed["ids"])) or trace(model, feed))
     feed = deployed_feed(model, {"ids": (11, 5)})
     assert (trace_at(model, feed), ran) == (trace(model, feed), [2, 3])
 

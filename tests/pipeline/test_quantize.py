@@ -1,7 +1,6 @@
 """The promises of a run, checked on the file with inputs that the run never saw."""
 
 import json
-from functools import cached_property
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ import onnxmpq
 from onnxmpq.goals import Check
 from onnxmpq.resources import bundled
 from onnxmpq.runtime.timing import Timing
-from onnxmpq.tune.evaluator import Trial
+from onnxmpq.tune.evaluator import Evaluator
 
 
 def quantize(source, **options):
@@ -105,11 +104,11 @@ def test_a_file_that_misses_on_validation_is_searched_again():
 
 @pytest.mark.parametrize("sure_margin_ms", [1e9, -1e9], ids=["timed at once", "timed last"])
 def test_integer_kernels_that_turn_out_slower_are_given_up(monkeypatch, sure_margin_ms):
-    def clock(trial):
-        return Timing(1.0, 1.5 if any(f.has_own_kernel for f in trial.allocation.values()) else 1.0, 0.0)
+    def timing(evaluator, built):
+        is_slow = any(format_.has_own_kernel for format_ in built.allocation.values())
+        return evaluator.timed.setdefault(built, Timing(1.0, 1.5 if is_slow else 1.0, 0.0))
 
-    (timing := cached_property(clock)).__set_name__(Trial, "timing")
-    monkeypatch.setattr(Trial, "timing", timing)
+    monkeypatch.setattr(Evaluator, "timing", timing)
     monkeypatch.setattr("onnxmpq.tune.budgets.SURE_MARGIN_MS", sure_margin_ms)
     result = quantize(mlp(), shape={"x": (256, 128)})
     assert (result.met, {layer.format for layer in result.report.layers}) == (True, {"w8a32"})
@@ -123,7 +122,7 @@ def test_a_tie_with_the_float_model_is_3_percent(monkeypatch, latency_ms, met):
 
 
 def test_a_latency_budget_is_judged_by_the_clock_with_its_noise(monkeypatch):
-    monkeypatch.setattr(Trial, "timing", Timing(10.0, 5.9, 0.05))
+    monkeypatch.setattr(Evaluator, "timing", lambda *_: Timing(10.0, 5.9, 0.05))
     assert not quantize(mlp(), max_latency="6ms").met
     assert quantize(mlp(), max_latency="62%").met
 
@@ -155,10 +154,10 @@ def test_labels_give_the_accuracy_of_the_validation_samples():
 
 
 def test_several_targets_share_one_study_and_each_replays_alone(tmp_path, monkeypatch):
-    from onnxmpq.pipeline import preparation
+    from onnxmpq.pipeline import run as module
 
-    studies, price_formats = [], preparation.price_formats
-    monkeypatch.setattr(preparation, "price_formats", lambda *a, **k: studies.append(1) or price_formats(*a, **k))
+    studies, price_formats = [], module.price_formats
+    monkeypatch.setattr(module, "price_formats", lambda *a, **k: studies.append(1) or price_formats(*a, **k))
     names, data = ["cpu", "nvidia-h100", "ethos-u", "bismo-edge"], inputs_for(cnn(), 64)
     results = onnxmpq.quantize_many(cnn(), data, names, out=tmp_path)
     assert [result.path for result in results] == [tmp_path / name / "model.onnx" for name in names]

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from onnxmpq.backends import backend_for
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
-from onnxmpq.hardware.schema import Modelled, Tabled
 from onnxmpq.hardware.target import Target
 from onnxmpq.prepare.pricing import Calibrator
 from onnxmpq.problem.allowed import Restrictions
-from onnxmpq.problem.deployment import Shapes
 from onnxmpq.quant.allocation import AllocationFile
 from onnxmpq.search.index import DEFAULT_DELTA
 
@@ -24,7 +23,6 @@ class Request:
     targets: Sequence[Target]
     goals: Goals = field(default_factory=Goals)
     restrictions: Restrictions = field(default_factory=Restrictions)
-    shapes: Shapes = field(default_factory=dict)
     effort: Effort = "default"
     calibrator: Calibrator = "gradient"
     search: Search = "ilp"
@@ -32,7 +30,6 @@ class Request:
     delta: float = DEFAULT_DELTA
     replay: AllocationFile | None = None
     task_given: bool = False
-    lean: bool = False  # nothing is spent on accuracy that takes bytes or time, and every format is on offer
     seed: int = 0
     samples: int | None = None
     time_budget: str | float | None = None
@@ -52,15 +49,8 @@ class Request:
                 f"--delta {self.delta} is not a share of accuracy. Give a number from 0 to 1, such as 0.1."
             )
         for target in self.targets:
-            costs = target.costs
-            may_know = (isinstance(costs, Modelled) and costs.energy) or (isinstance(costs, Tabled) and costs.csv)
-            if self.goals.needs_energy and not may_know:
+            if self.goals.needs_energy and not backend_for(target).may_know_energy:
                 raise no_energy(target)
-
-    @property
-    def noise_weight(self) -> float:
-        recipe = self.replay and self.replay.recipe
-        return recipe.noise_weight if recipe else self.goals.noise_weight(self.task_given)
 
 
 def no_energy(target: Target) -> InputError:

@@ -6,21 +6,20 @@ import onnxmpq
 from onnxmpq.formats import Format
 from onnxmpq.goals import Goals
 from onnxmpq.hardware.target import load_target
-from onnxmpq.pipeline.preparation import prepare_search
-from onnxmpq.pipeline.request import Request
+from onnxmpq.pipeline.run import Run
+from onnxmpq.problem.request import Request
 from onnxmpq.problem.space import search_space
 from onnxmpq.resources import bundled
-from onnxmpq.tune.evaluator import Bench
 from onnxmpq.tune.methods import Methods
 
 
 @pytest.mark.parametrize(("source", "target"), [(cnn, "cpu"), (cnn, "bismo-edge"), (transformer, "cpu")])
 def test_the_simulator_and_the_prices_foretell_the_real_file(given_of, tmp_path, source, target):
     given, request = given_of(source()), Request([load_target(target)], Goals(minimize="bytes"), effort="fast")
-    prepared, rng = prepare_search(given, request, tmp_path), np.random.default_rng(0)
-    pricing, deployment = prepared.pricing, prepared.deployments[0]
-    space, bench = search_space(pricing, deployment), Bench(given, deployment.target, prepared.feed, tmp_path, True)
-    methods = Methods(given, pricing, deployment, space, request)
+    prepared, rng = Run(given, request, tmp_path).prepare(request), np.random.default_rng(0)
+    (deployment,), (evaluator,) = prepared.deployments, prepared.evaluators
+    space = search_space(prepared.pricing, deployment)
+    methods = Methods(evaluator, deployment, space, request)
     styles = [
         space.uniform(Format(8, 8)),
         space.uniform(Format(6, 8, dynamic=True)),
@@ -29,10 +28,9 @@ def test_the_simulator_and_the_prices_foretell_the_real_file(given_of, tmp_path,
     ]
     mixtures = [np.choose(rng.integers(4, size=len(styles[0])), styles) for _ in range(3)]
     for choice in space.problem.tied(np.stack(styles + mixtures)):
-        encodings = pricing.encodings_for(space.allocation(choice), deployment.steps, deployment.target)
-        trial = bench.write(pricing.base, space.allocation(choice), encodings, pricing.prices.ranges)
-        assert methods.error(choice) == pytest.approx(trial.tuning.guide, rel=0.3)
-        assert 1 / 5 < space.problem.totals(choice)["error"] / trial.tuning.guide < 5
+        error = evaluator.tuning_quality(evaluator.build(space.allocation(choice))).guide
+        assert methods.error(choice) == pytest.approx(error, rel=0.3)
+        assert 1 / 5 < space.problem.totals(choice)["error"] / error < 5
 
 
 def test_a_sweep_of_the_demo_has_its_knee_at_4_bits_or_fewer():
