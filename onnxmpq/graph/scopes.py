@@ -16,7 +16,7 @@ _TOP = -1
 
 
 def sink_constants(graph: GraphProto, weights: Mapping[str, Array]) -> dict[str, list[GraphProto]]:
-    """Move the nodes that only unpack a branch's weights into it. Returns the graphs that should hold each weight."""
+    """Move the nodes that only unpack a subgraph's weights into it. Returns the graphs that should hold each weight."""
     bodies = [(node, body) for node in graph.node for body in subgraphs(node)]
     homes = {name: [graph] for name in weights}
     if not bodies:
@@ -29,9 +29,9 @@ def sink_constants(graph: GraphProto, weights: Mapping[str, Array]) -> dict[str,
     constant, moved = _constant_nodes(graph, weights.keys() - {value.name for value in graph.input}), []
     for index, node in reversed(list(enumerate(graph.node))):
         place, *others = set().union(*(users[name] for name in node.output)) or {_TOP}
-        if (
-            index in constant and not others and place != _TOP and op(bodies[place][0]) == "If"
-        ):  # a loop would repeat it
+        repeats = op(node) == "DequantizeLinear" and op(bodies[place][0]) != "If"  # it is not folded at load
+        is_inlined = op(bodies[place][0]) == "If" and bodies[place][0].input[0] in weights  # where some versions fail
+        if index in constant and not others and place != _TOP and not (repeats or is_inlined):
             bodies[place][1].node.insert(0, node)
             bodies[place][1].value_info.extend(value for value in graph.value_info if value.name in node.output)
             moved.append(index)

@@ -1,8 +1,10 @@
 """A layer must reach the kernel of its format, whatever stands around it."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from graphs import build, cnn, in_formats, inputs_for, kernels, optimised_nodes, run, session_of, sqnr_db
+from packaging.version import Version
 
 LAYERS = {"Gemm": "Gemm ({x}, {w}, bias)", "MatMul": "MatMul ({x}, {w})"}
 BETWEEN = ["Relu ({})", "Clip ({}, low, high)", "Identity ({})", "Mul ({}, high)", "Transpose <perm = [0, 1]> ({})"]
@@ -13,6 +15,8 @@ OWN_KERNELS = "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "MatMulNBits"
 @pytest.mark.parametrize("between", BETWEEN)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_dense_layer_runs_on_the_kernel_of_its_format(tmp_path, layer, between, formats):
+    if between.startswith("Transpose") and Version(onnxruntime.__version__) < Version("1.32"):
+        pytest.skip("earlier onnxruntimes take this Transpose for a real one, in the float model too")
     first, second, third = (LAYERS[layer].format(x=x, w=w) for x, w in [("x", "wa"), ("p", "wb"), ("q", "wc")])
     text = f"""g (float[n, 128] x) => (float[n, 128] y) {{
         a = {first}
