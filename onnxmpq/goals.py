@@ -8,10 +8,9 @@ from typing import Self
 
 from onnxmpq.errors import InputError
 from onnxmpq.metrics import Metric, Quality
+from onnxmpq.metrics.tasks import DEFAULT_KL, DEFAULT_NOISE, TASKS
 from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
-DEFAULT_SQNR_DB = 23.0
-DEFAULT_KL = 0.02
 DEFAULT_DISCRETE_MISMATCH = 0.08
 INFERRED_NOISE_WEIGHT = 0.1
 COLLAPSED_AGREEMENT, COLLAPSED_SQNR_DB = 50.0, 6.0
@@ -118,7 +117,7 @@ class Goals:
         looks like a classifier.
         """
         if not (self.has_quality_goal or any(map(is_of_files, self.budgets)) or self.minimize == ERROR):
-            return DEFAULT_KL / _noise_ratio(DEFAULT_SQNR_DB)
+            return DEFAULT_KL / DEFAULT_NOISE
         return 0.0 if task_given else INFERRED_NOISE_WEIGHT
 
     def check_applies_to(self, metric: Metric) -> None:
@@ -138,15 +137,14 @@ class Goals:
         if self.max_error is not None:
             checks.append(Check(ERROR, error[0], self.max_error, error[1]))
         if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
-            checks.append(Check(ERROR, quality.guide, _default_error(metric)))
+            checks.append(Check(ERROR, quality.guide, TASKS[metric.task].default_error))
         elif self.max_drop is not None:
             name = f"{DROP} {quality.own.name if quality.own else 'points'}"
             checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1]))
         if self.has_quality_goal:
             return checks + self.collapse_checks(quality)
         if metric.outputs:
-            limit = _noise_ratio(DEFAULT_SQNR_DB)
-            checks.append(Check("noise/signal", quality.noise_ratio, limit, quality.noise_interval[1]))
+            checks.append(Check("noise/signal", quality.noise_ratio, DEFAULT_NOISE, quality.noise_interval[1]))
         if metric.has_scores:
             checks.append(Check("KL", error[0], DEFAULT_KL, error[1]))
         if metric.discrete:
@@ -158,7 +156,7 @@ class Goals:
         """What any model must pass, unless the user allowed its error outright."""
         if self.max_error is not None:
             return []
-        checks = [Check("noise/signal", quality.noise_ratio, _noise_ratio(COLLAPSED_SQNR_DB))]
+        checks = [Check("noise/signal", quality.noise_ratio, 10 ** (-COLLAPSED_SQNR_DB / 10))]
         if quality.agreement is not None:
             checks.append(Check("top-1 disagreement in points", 100 - quality.agreement, 100 - COLLAPSED_AGREEMENT))
         if quality.discrete_mismatch:
@@ -171,16 +169,8 @@ class Goals:
             return self.max_error
         if self.max_drop is not None and not self.by_own_metric:
             return DEFAULT_KL * (self.max_drop or LEAST_STEERED_DROP)
-        return _default_error(metric)
-
-
-def _default_error(metric: Metric) -> float:
-    return DEFAULT_KL if metric.has_scores else _noise_ratio(DEFAULT_SQNR_DB) / (2 if metric.task == "embed" else 1)
+        return TASKS[metric.task].default_error
 
 
 def worst(checks: list[Check]) -> float:
     return max((check.excess for check in checks), default=0.0)
-
-
-def _noise_ratio(sqnr_db: float) -> float:
-    return 10 ** (-sqnr_db / 10)

@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 from graphs import normal
@@ -5,7 +7,8 @@ from scipy.special import rel_entr, softmax
 
 from onnxmpq import InputError
 from onnxmpq.goals import Budget
-from onnxmpq.metrics import fit_metric
+from onnxmpq.metrics import Task, fit_metric
+from onnxmpq.metrics.tasks import TASKS
 
 
 def quality(task, want, got, **options):
@@ -77,3 +80,7 @@ def test_a_sample_without_rows_weighs_nothing(task):
     metric, noisy = fit_metric(task, [full, empty]), {"y": full["y"] + normal(4, 8, seed=1)}
     alone, both = (metric.total([metric.compare(full, noisy)] + [metric.compare(empty, empty)] * n) for n in (0, 1))
     assert (both.error, both.agreement) == (pytest.approx(alone.error), alone.agreement)
+
+
+def test_each_task_that_can_be_named_has_a_rule():
+    assert set(get_args(Task)) == set(TASKS)

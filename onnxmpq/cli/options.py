@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from onnxmpq.cli.config import read_config
 from onnxmpq.resources import bundled
+from onnxmpq.task_names import Task
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path, readable=False)  # the API says what is wrong with a path
@@ -69,7 +70,7 @@ val_data = click.option("--val-data", type=PATH, help="Inputs that judge the res
 labels = click.option("--labels", type=PATH, help="Classes (.npy or CSV) for --val-data, or else for --data.")
 task = click.option(
     "--task",
-    type=choice("classify", "next-token", "embed", "tensor"),
+    type=choice(*get_args(Task)),
     help="How outputs are compared. Default: inferred from the graph.",
 )
 target = click.option(

@@ -2,7 +2,8 @@
 
 from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, op
-from onnxmpq.metrics import Task
+from onnxmpq.metrics.tasks import TASKS
+from onnxmpq.task_names import Task
 
 _RESHAPES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "GlobalAveragePool", "ai.onnx.ml.ZipMap"}
 _POOLS = {"Div", "LpNormalization", "ReduceMean", "ReduceSum", "Gather", "LayerNormalization"}
@@ -19,13 +20,11 @@ def infer_task(model: Model, layers: list[Layer], output: str, shape: tuple[int,
     """The task that a float output of this shape serves; "tensor" unless the graph makes another plain."""
     source = origin(model, output)
     maker = op(model.producer.get(source))
-    scores = maker in ("Softmax", "LogSoftmax") or any(layer.output == source for layer in layers)
-    if len(shape) == 3 and any(
-        layer.kind == "embedding" and layer.rows == shape[-1] > layer.array.shape[1] for layer in layers
-    ):
-        return "next-token"
-    if len(shape) != 2 or shape[-1] < 2:
-        return "tensor"
-    if "embed" in output.lower() or (maker in _POOLS and shape[-1] >= 64):
-        return "embed"
-    return "classify" if scores else "tensor"
+    tables = [layer.rows for layer in layers if layer.kind == "embedding" and layer.rows > layer.array.shape[1]]
+    clues = {
+        "rows": len(shape) == 2 and shape[-1] >= 2,
+        "tokens": len(shape) == 3 and shape[-1] in tables,
+        "pooled": "embed" in output.lower() or (maker in _POOLS and shape[-1:] >= (64,)),
+        "scores": maker in ("Softmax", "LogSoftmax") or any(layer.output == source for layer in layers),
+    }
+    return next(name for name, rule in TASKS.items() if all(clues[clue] for clue in rule.clues))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from onnxmpq.metrics import Quality, Task
 from onnxmpq.metrics.intervals import log_spread
+from onnxmpq.metrics.tasks import TASKS
 from onnxmpq.registry.releases import Accepted
 
 SIGMAS = 2.6  # chance passes this about once in 200 times
@@ -29,7 +30,7 @@ def drifts(then: Accepted, now: Quality, task: Task) -> Iterator[Drift]:
             yield Drift(measure, before, after, before - after, shares[0][0] - shares[1][0] > SIGMAS * deviation)
 
     # Agreement moves by whole samples, so the error shows a shift long before it does.
-    before, after = (_deviation(x.error, task) for x in (then, now))
+    before, after = (100 * math.sqrt(x.error * TASKS[task].squared_deviation) for x in (then, now))
     spread = math.hypot(*(log_spread(x.error, x.standard_error) for x in (then, now)))
     is_clear = now.error == math.inf or math.log((now.error + 1e-12) / (then.error + 1e-12)) > SIGMAS * spread
     yield Drift("deviation", before, after, after - before, is_clear or _is_noisier(then, now))
@@ -41,9 +42,3 @@ def _is_noisier(then: Accepted, now: Quality) -> bool:
         return False
     spread = math.log(now.noise_interval[1] / now.noise_ratio) / 2 * math.sqrt(1 + now.samples / then.samples)
     return (then.sqnr_db - now.sqnr_db) / 10 * math.log(10) > SIGMAS * spread
-
-
-def _deviation(error: float, task: Task) -> float:
-    """The error in points. For scores, the most probability that can have moved, by Pinsker's inequality; for other
-    outputs, the noise's amplitude as a share of the signal's."""
-    return 100 * math.sqrt(error * {"embed": 2, "tensor": 1}.get(task, 0.5))

@@ -1,0 +1,5 @@
+"""What a model's outputs may mean. The command line reads this without loading numpy; `metrics.tasks` has the rules."""
+
+from typing import Literal
+
+Task = Literal["classify", "next-token", "embed", "tensor"]
