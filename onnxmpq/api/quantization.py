@@ -11,15 +11,15 @@ from typing import Unpack
 import onnx
 
 from onnxmpq import names
-from onnxmpq.api.arguments import PathLike, open_cache, scratch_folder
-from onnxmpq.api.options import Options, request_for
-from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.api.arguments import prepared, scratch_folder
+from onnxmpq.api.request import request_for
+from onnxmpq.data.dataset import Data
 from onnxmpq.errors import InputError, first_line
-from onnxmpq.graph.load import Source
 from onnxmpq.hardware.target import TargetLike
-from onnxmpq.pipeline.request import Request
+from onnxmpq.metrics import UserMetric
+from onnxmpq.options import PathLike, QuantizeOptions, read
 from onnxmpq.pipeline.run import Outcome, Quantizer
-from onnxmpq.prepare.given import ModelAndData, ModelLike, open_model, prepare
+from onnxmpq.prepare.given import ModelLike, open_model
 from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
 from onnxmpq.report import folder, pages, verdict
 from onnxmpq.report.document import Document
@@ -32,6 +32,12 @@ from onnxmpq.scratch import Folder
 COMPARED = ("target", "status", "task", "latency_source", "float", "quantized")
 
 log = logging.getLogger(__name__)
+
+
+class Options(QuantizeOptions, total=False):
+    """Those of `onnxmpq quantize`, which `--help` describes, and `metric`."""
+
+    metric: UserMetric | None
 
 
 @dataclass(frozen=True)
@@ -78,21 +84,26 @@ def quantize_many(
     model: ModelLike, data: Data, targets: Sequence[TargetLike], **options: Unpack[Options]
 ) -> list[Result]:
     """`quantize` for each target, in a folder each. They share the calibration, the rounding and the prices."""
-    request, out, several = request_for(model, data, targets, options), options.get("out"), len(targets) > 1
+    if not isinstance(metric := options.pop("metric", None), UserMetric | None):
+        raise InputError("metric is not a UserMetric. Give onnxmpq.UserMetric(name, function).")
+    asked = read(QuantizeOptions, options)
+    request, out, several = request_for(model, data, targets, asked, metric is not None), asked.out, len(targets) > 1
+    if recipe := request.replay and request.replay.recipe:
+        asked.task, asked.samples, asked.seed = asked.task or recipe.task, request.samples, request.seed
     keep = None if out is not None else Folder()
     root = keep.path if keep else Path(out or ".")
     folders = [root / target.name if several else root for target in request.targets]
-    registry = open_registry(place, writing=True) if (place := options.get("registry")) else None
-    name = checked_name(options.get("name") or default_name(model)) if registry else ""
+    registry = open_registry(asked.registry, writing=True) if asked.registry else None
+    name = checked_name(asked.name or default_name(model)) if registry else ""
     release_names = [f"{name}-{target.name}" if several else name for target in request.targets]
 
-    with scratch_folder(out) as scratch, on_cluster(options.get("cluster")):
+    with scratch_folder(out) as scratch, on_cluster(asked.cluster):
         source, results = open_model(model, scratch), []
         for path, name in zip(folders, release_names, strict=True):
             folder.check_folder(path, source.files)
             if registry:
                 registry.check_writable(name)
-        quantizer = Quantizer(_given(source, data, request, options), request, scratch)
+        quantizer = Quantizer(prepared(source, data, asked, metric), request, scratch)
         for index, (target, path, name) in enumerate(zip(request.targets, folders, release_names, strict=True)):
             outcome = quantizer.outcome(index)
             texts = _texts(outcome, paged=out is not None or bool(registry))
@@ -119,20 +130,6 @@ def compared(results: Sequence[Result]) -> Document:
     """The contents of comparison.json."""
     rows = [{key: value for key, value in x.report.to_dict().items() if key in COMPARED} for x in results]
     return Document("comparison", document({"targets": rows}))
-
-
-def _given(source: Source, data: Data, request: Request, options: Options) -> ModelAndData:
-    task, recipe = options.get("task"), request.replay and request.replay.recipe
-    return prepare(
-        source,
-        Dataset(data, options.get("labels"), options.get("preprocess"), options.get("tokenizer")),
-        val_data=options.get("val_data"),
-        task=task or (recipe.task if recipe else None),
-        own_metric=options.get("metric"),
-        samples=request.samples,
-        seed=request.seed,
-        cache=open_cache(options.get("cache", True), options.get("cache_size")),
-    )
 
 
 def _model_files(outcome: Outcome) -> dict[str, Path]:

@@ -6,17 +6,17 @@ import logging
 import math
 import os
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 from urllib.error import HTTPError
 
-from onnxmpq.api.arguments import PathLike, scratch_folder
+from onnxmpq.api.arguments import scratch_folder
 from onnxmpq.commands.audit import audit as audit_one
 from onnxmpq.data.dataset import Data, Dataset
-from onnxmpq.data.labels import Labels
 from onnxmpq.errors import InputError
+from onnxmpq.options import AuditOptions, PathLike, read
 from onnxmpq.prepare.given import DEFAULT_SAMPLES
 from onnxmpq.registry import Release, find, open_registry
 from onnxmpq.registry.releases import Damaged
@@ -67,34 +67,25 @@ def retire_release(registry: PathLike, name: str) -> list[str]:
     return [f"{name}:{number}" for name, number in versions]
 
 
-def audit(
-    registry: PathLike,
-    data: Data,
-    *,
-    names: Sequence[str] = (),
-    labels: Labels | None = None,
-    preprocess: PathLike | None = None,
-    tokenizer: PathLike | None = None,
-    max_drift: float = 0.5,
-    samples: int | None = None,
-    webhook: str | None = None,
-) -> Document:
+def audit(registry: PathLike, data: Data, **options: Unpack[AuditOptions]) -> Document:
     """Check the files and the quality of every release, or of those in `names`. `["status"]` is "ok" if all hold.
 
     If `data` or `labels` is a folder with an entry named after a model, that entry is the model's own. Unless all is
     well, the result is also posted to `webhook`.
     """
+    asked = read(AuditOptions, options)
+    max_drift, samples, webhook = asked.max_drift, asked.samples, asked.webhook
     if not 0 <= max_drift < math.inf:
         raise InputError(f"--max-drift {max_drift} is not a limit. Give points, such as 0.5.")
     if webhook and not webhook.startswith(("http://", "https://")):
         raise InputError("--webhook is not a web address. Give one that starts with https://.")
-    store, names = open_registry(registry), [names] if isinstance(names, str) else names
-    if not (versions := sorted({x for name in names for x in find(store, name)}) or store.versions()):
+    store = open_registry(registry)
+    if not (versions := sorted({x for name in asked.names for x in find(store, name)}) or store.versions()):
         raise InputError("The registry holds no releases, so there is nothing to audit. Check --registry.")
     data = list(itertools.islice(data, samples or DEFAULT_SAMPLES)) if isinstance(data, Iterator) else data
     models = []
     for name, version in versions:
-        dataset = Dataset(_own(data, name, data), _own(labels, name, None), preprocess, tokenizer)
+        dataset = Dataset(_own(data, name, data), _own(asked.labels, name, None), asked.preprocess, asked.tokenizer)
         with scratch_folder() as scratch:
             models.append(audit_one(store, name, version, dataset, max_drift, samples, scratch))
     statuses = {model["status"] for model in models}

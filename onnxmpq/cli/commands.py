@@ -11,6 +11,15 @@ import onnxmpq
 from onnxmpq.cli import options, releases
 from onnxmpq.cli.terminal import MISSED, BadInput, Commands, show, worded
 from onnxmpq.names import PAGE, REPORT, TICKET
+from onnxmpq.options import (
+    TARGETS,
+    CompareOptions,
+    DiagnoseOptions,
+    Output,
+    QuantizeOptions,
+    SweepOptions,
+    TargetOptions,
+)
 
 if TYPE_CHECKING:
     from onnxmpq.api import Result
@@ -35,7 +44,7 @@ def main() -> None:
 
 
 @main.command()
-@options.out
+@options.of(Output)
 def demo(out: Path) -> None:
     """Quantize the bundled digit classifier, offline."""
     _show([onnxmpq.demo(out)])
@@ -44,71 +53,9 @@ def demo(out: Path) -> None:
 @main.command()
 @options.model
 @options.data
-@options.out
-@click.option(
-    "--target",
-    "targets",
-    multiple=True,
-    default=["cpu"],
-    metavar="NAME|FILE",
-    shell_complete=options.complete_target,
-    help="The device to ship to; repeatable. Default: cpu.",
-)
-@click.option("--max-size", metavar="6MB|15%", help="Budget for the written files.")
-@click.option("--max-latency", metavar="4ms|60%", help="Budget for one run.")
-@click.option("--max-energy", metavar="3mJ|60%", help="Budget for one run.")
-@click.option(
-    "--max-drop", type=options.points, help="Goal: the points of accuracy, or else of agreement, that may be lost."
-)
-@click.option("--max-error", type=float, help="Goal: the task's error.")
-@click.option(
-    "--minimize",
-    type=options.choice("latency", "size", "energy", "error"),
-    default="latency",
-    show_default=True,
-    help="What to make least inside the budgets and goals.",
-)
-@options.val_data
-@options.labels
-@options.task
-@click.option(
-    "--effort",
-    type=options.choice("fast", "default", "max"),
-    default="default",
-    help="fast: nearest rounding. default: rescaling, error-compensated rounding and coded weights; "
-    "AdaRound and training only to rescue a goal. max: always those too.",
-)
-@click.option("--time-budget", metavar="30m", help="Take only the steps of recovery that fit in this time.")
-@options.bits
-@click.option(
-    "--keep-float", multiple=True, metavar="GLOB", help="Leave the layers with matching names in float; repeatable."
-)
-@click.option("--allocation", type=options.PATH, help="Replay an allocation.json, edited or not, with no search.")
-@click.option(
-    "--search",
-    type=options.choice("ilp", "evoq", "haq", "quide", "uniform"),
-    default="ilp",
-    show_default=True,
-    help="How formats are chosen.",
-)
-@click.option("--real-reward", is_flag=True, help="Reward HAQ's agent by real forward passes, not by the table.")
-@click.option(
-    "--calibrator",
-    type=options.choice("gradient", "kl", "minmax"),
-    default="gradient",
-    show_default=True,
-    help="How activation ranges are chosen.",
-)
-@options.delta
-@options.shape
-@options.provider
-@options.threads
-@options.seed
-@options.samples
-@click.option("--registry", metavar="URI", help="Release the result: to a folder, or an MLflow server's address.")
-@click.option("--name", help="The release's name. Default: the model file's.")
-@options.cluster
-@options.cache
+@options.one("targets", TARGETS)
+@options.of(QuantizeOptions)
+@options.no_cache
 @options.config
 def quantize(**given: Any) -> None:
     """Measure, search, recover, rewrite and verify.
@@ -125,10 +72,7 @@ def quantize(**given: Any) -> None:
 
 @main.command()
 @options.model
-@options.target
-@options.shape
-@options.provider
-@options.threads
+@options.of(TargetOptions)
 @options.as_json
 @options.config
 def inspect(as_json: bool, **given: Any) -> None:
@@ -143,20 +87,7 @@ def inspect(as_json: bool, **given: Any) -> None:
 @main.command()
 @options.model
 @options.data
-@options.out
-@options.task
-@click.option(
-    "--method",
-    type=options.choice("gradient", "measured"),
-    default="gradient",
-    show_default=True,
-    help="One backward pass per sample, or one forward pass per layer and width.",
-)
-@click.option("--metric", type=options.choice("kl", "mse", "sqnr"), help="Default: the task's error.")
-@options.bits
-@options.seed
-@options.samples
-@options.cluster
+@options.of(DiagnoseOptions)
 @options.config
 def diagnose(**given: Any) -> None:
     """Show what each layer tolerates, and what makes it hard.
@@ -170,20 +101,8 @@ def diagnose(**given: Any) -> None:
 @main.command()
 @options.model
 @options.data
-@options.out
-@options.target
-@options.val_data
-@options.labels
-@options.task
-@click.option("--effort", type=options.choice("fast", "default"), default="default", help="As for quantize.")
-@options.delta
-@options.shape
-@options.provider
-@options.threads
-@options.seed
-@options.samples
-@options.cluster
-@options.cache
+@options.of(SweepOptions)
+@options.no_cache
 @options.config
 def sweep(**given: Any) -> None:
     """Compare uniform widths with the mixed Pareto front.
@@ -198,10 +117,7 @@ def sweep(**given: Any) -> None:
 @click.argument("model", metavar="FLOAT", type=options.PATH)
 @click.argument("other", type=options.PATH)
 @options.data
-@options.labels
-@options.task
-@options.seed
-@options.samples
+@options.of(CompareOptions)
 @options.as_json
 @options.config
 def compare(as_json: bool, **given: Any) -> None:
@@ -248,10 +164,7 @@ def show_(target: str) -> None:
 @targets.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.PATH)
 @click.option("--out", type=options.PATH, required=True, metavar="FILE", help="The target file to write.")
-@options.target
-@options.shape
-@options.provider
-@options.threads
+@options.of(TargetOptions)
 def profile(**given: Any) -> None:
     """Time models on this machine, into a target file to carry back."""
     click.echo(f"Wrote {onnxmpq.profile(**given)}")

@@ -8,8 +8,6 @@ import click
 
 from onnxmpq.cli.terminal import BadInput
 
-_MAY_BE_PATHS = ("targets", "preprocess", "registry")
-
 
 def read_config(context: click.Context, option: click.Parameter, path: Path | None) -> None:
     """Its values become the command's defaults, so the command line wins. Its paths count from its own folder."""
@@ -39,8 +37,7 @@ def _text(value: Any, between: str) -> str:
 
 
 def _placed(option: click.Parameter, value: str, folder: Path) -> str:
-    if option.name in _MAY_BE_PATHS:
-        is_path = "://" not in value if option.name == "registry" else (folder / value).is_file() or "/" in value
-    else:
-        is_path = isinstance(option.type, click.Path)
+    form = option.metavar or ""
+    is_file = form.endswith("|FILE") and ((folder / value).is_file() or "/" in value)
+    is_path = form == "PATH" or is_file or (form == "URI" and "://" not in value)
     return str(folder / Path(value).expanduser()) if is_path else value

@@ -7,6 +7,7 @@ import click
 import onnxmpq
 from onnxmpq.cli import options
 from onnxmpq.cli.terminal import MISSED, BadInput, show
+from onnxmpq.options import AuditOptions, Output
 
 place = click.option(
     "--registry",
@@ -51,7 +52,7 @@ def show_(**given: Any) -> None:
 @registry.command()
 @release
 @place
-@options.out
+@options.of(Output)
 def get(**given: Any) -> None:
     """Copy a release out, once its hashes are checked. Without a version, the latest."""
     click.echo(f"Wrote {onnxmpq.get_release(**given)}")
@@ -68,11 +69,7 @@ def retire(**given: Any) -> None:
 @click.command()
 @place
 @options.data
-@click.option("--name", "names", multiple=True, metavar="NAME[:VERSION]", help="Audit only this; repeatable.")
-@options.labels
-@click.option("--max-drift", type=options.points, default=0.5, show_default=True, help="In points, since the release.")
-@click.option("--webhook", envvar="ONNXMPQ_WEBHOOK", show_envvar=True, metavar="URL", help="Where to post an alert.")
-@options.samples
+@options.of(AuditOptions)
 @options.as_json
 @options.config
 def audit(as_json: bool, **given: Any) -> None:
