@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +21,8 @@ from onnxmpq.recovery.findings import classify, findings
 from onnxmpq.report.records import Finding, document
 from onnxmpq.sensitivity.calibration import calibrate
 
-DiagnosisMethod = Literal["gradient", "measured"]
-DiagnosisMetric = Literal["kl", "mse", "sqnr"]
 
-
-def diagnose(
-    given: ModelAndData, method: DiagnosisMethod, metric: DiagnosisMetric | None, bits: Collection[int]
-) -> dict[str, Any]:
+def diagnose(given: ModelAndData, method: str, metric: str | None, bits: Collection[int]) -> dict[str, Any]:
     start, layers = time.perf_counter(), given.layers
     given = replace(given, metric=_metric(given, metric))
     axes = {layer.input: layer.channel_axis for layer in layers if layer.kind in ("conv", "depthwise", "dense")}
@@ -79,7 +74,7 @@ def diagnose(
     return document({**facts, "seconds": time.perf_counter() - start, "layers": rows, "findings": noticed})
 
 
-def _metric(given: ModelAndData, name: DiagnosisMetric | None) -> Metric:
+def _metric(given: ModelAndData, name: str | None) -> Metric:
     if name is None or (name == "kl" and given.metric.has_scores):
         return given.metric
     if not given.metric.outputs:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from onnxmpq.autodiff.probing import probed_gradients
 from onnxmpq.costs.costs import AllowedFormats
@@ -11,6 +10,7 @@ from onnxmpq.formats import Grid, Site
 from onnxmpq.graph.layers import by_store
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
+from onnxmpq.options import Calibrator
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.calibration import Calibrated
 from onnxmpq.prepare.given import ModelAndData
@@ -21,8 +21,6 @@ from onnxmpq.sensitivity.entropy import ranges_by_divergence
 from onnxmpq.sensitivity.gradient import price_by_gradient
 from onnxmpq.sensitivity.measured import price_by_measuring
 from onnxmpq.sensitivity.prices import Prices
-
-Calibrator = Literal["gradient", "kl", "minmax"]
 
 MIN_DRAWS = 48  # a small model's few samples are probed several times each
 SMALL_MODEL = 1_000_000  # weights

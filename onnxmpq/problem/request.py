@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from onnxmpq.backends import backend_for
 from onnxmpq.deadline import Deadline
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
 from onnxmpq.hardware.target import Target
-from onnxmpq.prepare.pricing import Calibrator
+from onnxmpq.options import Calibrator, Effort, Search
 from onnxmpq.problem.allowed import Restrictions
 from onnxmpq.quant.allocation import AllocationFile
 from onnxmpq.search.index import DEFAULT_DELTA
-
-Effort = Literal["fast", "default", "max"]
-Search = Literal["ilp", "evoq", "haq", "quide", "uniform"]
 
 
 @dataclass(frozen=True)

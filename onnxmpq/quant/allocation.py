@@ -12,6 +12,7 @@ from onnxmpq.formats import Format
 from onnxmpq.graph.steps import Step
 from onnxmpq.hardware.schema import Conventions
 from onnxmpq.metrics import Task
+from onnxmpq.options import Calibrator
 
 Allocation = Mapping[str, Format]  # by step; one without weights is in float, or in w8 with its activations' width
 Rounding = Literal["plain", "nearest", "compensated"]  # the first leaves even the biases as they are
@@ -42,7 +43,7 @@ class Recipe(BaseModel):
     rescale_bits: int | None = None  # the weight width that rescaling aimed at; None if there was no rescaling
     compensated: bool = False  # error-compensated rounding, and not nearest
     compact: bool = False  # short names, scales and biases
-    calibrator: Literal["gradient", "kl", "minmax"] = "gradient"
+    calibrator: Calibrator = "gradient"
     task: Task | None = None
     noise_weight: float = 0  # of the first output's noise/signal ratio in the prices
     seed: int = 0
