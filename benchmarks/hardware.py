@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 from zoo import Entry, present, ratios, report, run_tables, session
 
 import onnxmpq
+from onnxmpq.backends.openvino import CompiledModel
 from onnxmpq.commands.inspect import deploy
 from onnxmpq.formats import INT8, Format
 from onnxmpq.goals import Goals
@@ -17,7 +18,6 @@ from onnxmpq.graph.load import load
 from onnxmpq.hardware.target import load_target
 from onnxmpq.pipeline.request import Request
 from onnxmpq.problem.space import search_space
-from onnxmpq.runtime.engines import OpenVino
 from onnxmpq.search.exact import GAP
 from onnxmpq.search.ilp import solve
 from onnxmpq.tune.evaluator import Bench
@@ -133,11 +133,11 @@ def openvino(zoo: dict[str, Entry]) -> list[dict[str, object]]:
     rows = []
     for entry in present(zoo, *IN_OPENVINO).values():
         feed, files = entry.example(), (entry.model, entry.quantized(target="openvino"), entry.peer("nncf-int8"))
-        runners = [OpenVino(threads=1).load(file) for file in files]
+        runners = [CompiledModel(file, threads=1) for file in files]
         speeds = ratios([lambda runner=runner, feed=feed: runner.run(feed) for runner in runners])
         errors = [
             entry.error_of(lambda _, feed, runner=runner: runner.run(feed))
-            for runner in map(OpenVino(2).load, files[1:])
+            for runner in (CompiledModel(file, threads=2) for file in files[1:])
         ]
         rows.append(
             {

@@ -15,8 +15,8 @@ import onnxmpq
 import onnxruntime as ort
 
 from onnxmpq.graph.load import load
-from onnxmpq.graph.normalise import normalise
 from onnxmpq.graph.save import save
+from onnxmpq.ops.normalise import normalise
 
 
 def normal(*shape, seed=0):

@@ -22,7 +22,7 @@ def factors(layer: Layer, x: Array, g: Array) -> tuple[Array, Array]:
     if not (x.size and g.size):
         shapes = (layer.groups, layer.rows // layer.groups, 0), (layer.groups, 0, layer.columns)
         return np.zeros(shapes[0], g.dtype), np.zeros(shapes[1], x.dtype)
-    if layer.kind == "dense":
+    if layer.is_dense:
         g, x = g.reshape(-1, g.shape[-1]), x.reshape(-1, x.shape[-1])
         felt = g.any(axis=1)  # padding has no gradient, and is often most of a text
         return (g.T[None], x[None]) if felt.all() else (g[felt].T[None], x[felt][None])
@@ -71,7 +71,7 @@ def _padded(x: Array, before: Sequence[int], sizes: Sequence[int]) -> Array:
 def count_positions(layer: Layer, x: Array) -> int:
     if not x.size:
         return 0
-    return x.size // layer.columns if layer.kind == "dense" else math.prod(_output_shape(layer, x)) // layer.rows
+    return x.size // layer.columns if layer.is_dense else math.prod(_output_shape(layer, x)) // layer.rows
 
 
 def _output_shape(layer: Layer, x: Array) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ def _output_shape(layer: Layer, x: Array) -> tuple[int, ...]:
 
 def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
     """x at some of the output's positions, as [groups, positions, columns]."""
-    if layer.kind == "dense":
+    if layer.is_dense:
         return x.reshape(1, -1, x.shape[-1])[:, positions]
     output_shape = _output_shape(layer, x)
     batch, *place = np.unravel_index(positions, (output_shape[0], *output_shape[2:]))

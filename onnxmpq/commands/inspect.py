@@ -4,17 +4,16 @@ import platform
 from collections.abc import Iterable
 from typing import Any
 
+from onnxmpq.backends.former import costs_on
 from onnxmpq.costs.profiled import timings_of
-from onnxmpq.costs.sources import costs_on
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT, Feed
 from onnxmpq.graph.chance import steadied
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import Source
-from onnxmpq.graph.normalise import normalise
 from onnxmpq.hardware.schema import Measured, ProfiledOperator, Tabled
 from onnxmpq.hardware.target import Target
-from onnxmpq.hardware.work import workload
+from onnxmpq.ops import find_layers, workload
+from onnxmpq.ops.normalise import normalise
 from onnxmpq.prepare.calibration import steps_on
 from onnxmpq.problem.allowed import everything
 from onnxmpq.problem.deployment import Deployment, Shapes, deployed_feed, trace_at

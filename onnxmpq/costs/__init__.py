@@ -1,1 +1,1 @@
-"""What each step costs on a target in each format: measured, from a table, or modelled."""
+"""What each step costs in each format, and the timings that a profile carries."""

@@ -10,7 +10,8 @@ import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxmpq.formats import Array
-from onnxmpq.graph.model import Model, copied, is_small, onnx_type
+from onnxmpq.graph.layers import Layer
+from onnxmpq.graph.model import Model, copied, is_small, onnx_type, rewired
 from onnxmpq.memory import spilled
 
 Operand = str | Array | np.generic
@@ -52,6 +53,13 @@ class Builder:
         output = output or self.fresh(kind)
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self.nodes.append(helper.make_node(kind, names, [output], name or self.fresh(f"{kind}_op"), **attributes))
+        return output
+
+    def layer(self, layer: Layer, x: str, weight: str, bias: str, output: str) -> str:
+        """The layer's own operator, on other operands."""
+        if layer.op == "MatMul" and bias:
+            return self.op("Add", self.op("MatMul", x, weight, name=layer.name), bias, output=output)
+        self.nodes.append(rewired(layer.node, filter(None, [x, weight, bias]), [output]))
         return output
 
     def split(self, x: str, sizes: Sequence[int]) -> list[str]:

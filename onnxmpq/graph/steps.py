@@ -15,7 +15,6 @@ from onnxmpq.graph.model import Model, attributes, op
 
 # These only move or pick values, so their output keeps the scale of their input.
 MOVERS = {"Identity", "MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Resize", "Slice"}
-_WRITE_INTEGERS = {"inputs": (), "conv-outputs": ("conv", "depthwise"), "outputs": ("conv", "depthwise", "dense")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,15 +37,15 @@ def find_steps(model: Model, layers: Collection[Layer], quantize: str, integer_o
     Where only `quantize` = "inputs" are quantized, that operator is the residual Add, whose skip branch is an input
     of the convolution that it is fused with.
     """
-    at_node = {layer.node.name: layer for layer in layers if layer.kind != "other"}
+    at_node = {layer.node.name: layer for layer in layers if not layer.is_stored}
     convolved = {layer.output for layer in layers if layer.kind == "conv"}
     steps: list[Step] = []
     integer: set[str] = set()
     for node in model.nodes:
         inputs: tuple[str, ...]
         if layer := at_node.get(node.name):
-            inputs = () if layer.kind == "embedding" else (layer.input,)
-            writes = layer.kind in _WRITE_INTEGERS[quantize]
+            inputs = () if layer.looks_up else (layer.input,)
+            writes = {"inputs": False, "conv-outputs": layer.convolves, "outputs": layer.multiplies}[quantize]
         elif (
             op(node) not in integer_ops or len(node.output) > 1 or attributes(node).get("mode", "nearest") != "nearest"
         ):
@@ -65,7 +64,7 @@ def find_steps(model: Model, layers: Collection[Layer], quantize: str, integer_o
         output, tensors = clamped if writes else "", (node.output[0], last, clamped)
         steps.append(Step(layer.name if layer else node.name, node, layer, inputs, output, tensors))
         integer.add(output)
-    others = [layer for layer in layers if layer.kind == "other"]
+    others = [layer for layer in layers if layer.is_stored]
     return steps + [Step(layer.name, layer.node, layer, (), "", tuple(layer.node.output)) for layer in others]
 
 

@@ -23,7 +23,7 @@ class Table(BaseModel):
 class Conventions(Table):
     """How the runtime wants a quantized graph written."""
 
-    runtime: Literal["onnxruntime", "other"] = "other"
+    runtime: str = "other"  # or a name in `backends.RUNTIMES`
     quantize: Literal["inputs", "conv-outputs", "outputs"] = "inputs"
     activations: Literal["unsigned", "signed", "symmetric"] = "unsigned"
     bias: Literal["int32", "float"] = "int32"
@@ -59,7 +59,7 @@ class Kernel(Table):
 
 class Measured(Table):
     source: Literal["measured"]
-    engine: Literal["onnxruntime", "openvino"] = "onnxruntime"
+    engine: str = "onnxruntime"  # a name in `backends.RUNTIMES`
     provider: str = "CPUExecutionProvider"
     threads: Count = 1
 

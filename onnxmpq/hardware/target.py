@@ -33,7 +33,7 @@ class Target(Table):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         for index, kernel in enumerate(self.kernels):
-            if isinstance(self.costs, Modelled) and kernel.activations != "float" and not kernel.tops:
+            if self.costs.source == "model" and kernel.activations != "float" and not kernel.tops:
                 raise ValueError(f"kernels.{index}.tops is needed to model its cost")
             native = {8} if "embedding" in kernel.layers else {2, 4, 8}
             if self.graph.weights == "native" and not native.issuperset(kernel.weight_bits):
@@ -95,6 +95,13 @@ class Target(Table):
         integer = [k for k in self.kernels if k.activations in ("static", "dynamic") and k.layers != ["depthwise"]]
         return any(kernel.weight_limit > SAFE_WEIGHT_LIMIT and 8 in kernel.weight_bits for kernel in integer)
 
+    @property
+    def timing_options(self) -> tuple[str, ...]:
+        """The keys of `costs` that a command's options can replace."""
+        if self.costs.source != "measured":
+            return ()
+        return ("provider", "threads") if self.costs.engine == "onnxruntime" else ("threads",)
+
     def with_costs(self, **keys: object) -> "Target":
         try:
             return self.model_copy(update={"costs": self.costs.model_validate(self.costs.model_dump() | keys)})
@@ -132,15 +139,12 @@ def load_targets(names: Sequence[TargetLike], provider: str | None = None, threa
     for key, value in ("provider", provider), ("threads", threads):
         if value is None:
             continue
-        timed = [
-            isinstance(x.costs, Measured) and (key == "threads" or x.costs.engine == "onnxruntime") for x in targets
-        ]
-        if not any(timed):
+        if not any(key in x.timing_options for x in targets):
             raise InputError(
                 f"--{key} is for a target that is timed here{' in onnxruntime' * (key == 'provider')}, and "
                 f"{' and '.join(x.name for x in targets)} is not. Leave it out, or use --target cpu."
             )
-        targets = [x.with_costs(**{key: value}) if is_timed else x for x, is_timed in zip(targets, timed, strict=True)]
+        targets = [x.with_costs(**{key: value}) if key in x.timing_options else x for x in targets]
     return targets
 
 

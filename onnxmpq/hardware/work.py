@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, Seen, op, reads
 from onnxmpq.graph.steps import Step
 
@@ -36,14 +35,10 @@ class Workload:
     tensors: Mapping[str, Seen]
 
 
-def workload(model: Model, steps: Sequence[Step], seen: Mapping[str, Seen]) -> Workload:
+def other_work(model: Model, steps: Sequence[Step], seen: Mapping[str, Seen]) -> dict[str, Work]:
     covered = {name for step in steps for name in step.tensors}
     rest = [node for node in model.nodes if node.output[0] not in covered and _is_float(seen, node.output[0])]
-    return Workload(
-        {s.name: _layer_work(model, s.layer, seen) if s.layer else _node_work(model, s.node, seen) for s in steps},
-        {node.name: _node_work(model, node, seen) for node in rest if op(node) not in _VIEWS},
-        seen,
-    )
+    return {node.name: node_work(model, node, seen) for node in rest if op(node) not in _VIEWS}
 
 
 def live_bytes(model: Model, seen: Mapping[str, Seen]) -> int:
@@ -63,7 +58,7 @@ def _is_float(seen: Mapping[str, Seen], name: str) -> bool:
     return name in seen and seen[name].dtype.kind == "f"
 
 
-def _node_work(model: Model, node: NodeProto, seen: Mapping[str, Seen]) -> Work:
+def node_work(model: Model, node: NodeProto, seen: Mapping[str, Seen]) -> Work:
     if op(node) in _VIEWS:
         return Work(op(node), 0, 0)
     read = sum(seen[name].size for name in reads(node) if _is_float(seen, name) and name not in model.weights)
@@ -72,15 +67,3 @@ def _node_work(model: Model, node: NodeProto, seen: Mapping[str, Seen]) -> Work:
         rows = math.prod(seen[node.output[0]].shape[-1:])
         return Work("MatMul", read, written, 0, rows, seen[node.input[0]].shape[-1], written // rows)
     return Work(op(node), min(read, written) if op(node) in ("Gather", "Slice") else read, written)
-
-
-def _layer_work(model: Model, layer: Layer, seen: Mapping[str, Seen]) -> Work:
-    size, plain = layer.array.size, _node_work(model, layer.node, seen)
-    if layer.kind == "embedding":
-        return Work(layer.kind, 0, plain.writes, plain.writes)
-    positions = max(plain.writes // layer.rows, 1)
-    if layer.op == "ConvTranspose" and plain.reads:
-        positions = plain.reads // len(layer.array)
-    elif layer.op in ("LSTM", "GRU", "RNN") and layer.node.input[0] in seen:
-        positions = math.prod(seen[layer.node.input[0]].shape[:2])
-    return Work(layer.kind, plain.reads, plain.writes, size, layer.rows, size // layer.rows, positions)

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxmpq.backends.former import costs_on
 from onnxmpq.costs.costs import Costs
-from onnxmpq.costs.sources import costs_on
 from onnxmpq.formats import Feed
 from onnxmpq.hardware.schema import Measured
 from onnxmpq.hardware.target import Target
-from onnxmpq.hardware.work import workload
+from onnxmpq.ops import workload
 from onnxmpq.parallel import workers
 from onnxmpq.pipeline.baseline import Baseline
 from onnxmpq.pipeline.request import Request, no_energy

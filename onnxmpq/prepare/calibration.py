@@ -6,11 +6,12 @@ from functools import cached_property
 
 from onnxmpq.cache import Cache
 from onnxmpq.graph.chance import steadied
-from onnxmpq.graph.layers import Layer, find_layers
+from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.schema import Conventions
 from onnxmpq.hardware.target import Target
+from onnxmpq.ops import find_layers
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.quant.statistics import Statistics

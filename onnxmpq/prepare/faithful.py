@@ -11,8 +11,8 @@ from onnxmpq.formats import Array, Feed
 from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.load import Source
 from onnxmpq.graph.model import Model, op
-from onnxmpq.graph.normalise import PASSES, converted, normalise, sparing
 from onnxmpq.graph.surgery import cut
+from onnxmpq.ops.normalise import PASSES, converted, normalise, sparing
 from onnxmpq.prepare.reference import Case
 from onnxmpq.runtime.session import RuntimeRefusal, Session
 

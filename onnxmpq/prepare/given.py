@@ -19,12 +19,13 @@ from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split, split
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed
 from onnxmpq.graph.chance import steadied
-from onnxmpq.graph.layers import Layer, find_layers
+from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
 from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
+from onnxmpq.ops import find_layers
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.faithful import faithfully_normalised
 from onnxmpq.prepare.limits import check_limits

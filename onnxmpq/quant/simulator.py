@@ -115,4 +115,4 @@ class Simulator:
 
 
 def _is_dense(step: Step) -> bool:
-    return bool(step.layer and step.layer.kind == "dense")
+    return bool(step.layer and step.layer.is_dense)

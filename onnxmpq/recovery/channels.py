@@ -39,9 +39,9 @@ def find_groups(model: Model, layers: Sequence[Layer], seen: Mapping[str, Seen])
 
     def is_free(layer: Layer) -> bool:
         """Whether its columns can change. A tied embedding can follow, with a Mul after its Gather."""
-        return all(other is layer or other.kind == "embedding" for other in stores[layer.store])
+        return all(other is layer or other.looks_up for other in stores[layer.store])
 
-    computing = [layer for layer in layers if layer.kind in ("conv", "depthwise", "dense")]
+    computing = [layer for layer in layers if layer.multiplies]
     readers = {layer.node.name: layer for layer in computing if is_free(layer)}
     writers = {layer.output: layer for layer in computing if len(stores[layer.store]) == 1}
     groups, placed = [], set()
@@ -52,7 +52,7 @@ def find_groups(model: Model, layers: Sequence[Layer], seen: Mapping[str, Seen])
         if group := _grow(model, seen, readers, writers, layer):
             groups.append(group)
             placed |= {reader.name for reader in group.readers}
-        elif layer.kind == "dense":
+        elif layer.is_dense:
             left_over[layer.input].append(layer)
     return groups + [
         Group({tensor: _channel_axis(dense[0], seen, tensor)}, dense, shiftable=False)
@@ -87,7 +87,7 @@ def _grow(
         for node in model.readers[tensor]:
             if (reader := readers.get(node.name)) and axis == _channel_axis(reader, seen, tensor):
                 group.readers.append(reader)
-                group.shiftable &= reader.kind == "dense"  # a convolution's padding would not be shifted
+                group.shiftable &= reader.is_dense  # a convolution's padding would not be shifted
             elif op(node) != "Shape":
                 through.append(node)
         for node in through:

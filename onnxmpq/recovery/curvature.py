@@ -41,7 +41,7 @@ def measure_curvature(
 ) -> dict[str, Curvature]:
     """By store."""
     sums = {layer: _Sums(layer, len(samples)) for layer in layers}
-    felt = [layer.output for layer in layers if layer.kind in ("dense", "embedding")]
+    felt = [layer.output for layer in layers if layer.is_dense or layer.looks_up]
     gradients = probed_gradients(model, example, metric, felt, [layer.input for layer in layers])
     for bundle in draws(gradients, metric, samples, "Measuring curvature"):
         list(pmap(partial(_Sums.add, bundle=bundle), sorted(sums.values(), key=lambda x: -x.products.size)))
@@ -109,14 +109,14 @@ class _Sums:
     def _vectors(self, draw: Pass) -> Array:
         layer, gains, self._draws = self.layer, self.gains[self._draws % 2], self._draws + 1
         x, g = draw.values[layer.input], draw.grads.get(layer.output)
-        if layer.kind == "embedding":
+        if layer.looks_up:
             if g is None:
                 return self.products[:, :0]
             g = g.reshape(x.size, layer.columns)
             np.add.at(gains, x.ravel(), np.vecdot(g, g))
             return g[None, g.any(axis=1)]
         positions = np.arange(count_positions(layer, x))
-        if g is not None and layer.kind == "dense":
+        if g is not None and layer.is_dense:
             g = g.reshape(-1, layer.rows)
             gains += np.einsum("ij,ij->j", g, g)
             positions = positions[g.any(axis=1)]
@@ -137,9 +137,8 @@ def _combined(parts: list[_Sums]) -> Curvature | None:
     for part in parts:
         part.products /= max(part.count, 1)
         power = float(np.einsum("gii->", part.products))
-        is_table = part.layer.kind == "embedding"
-        own = part.gains.sum(axis=0) * (1 if is_table else power)
-        if is_table:
+        own = part.gains.sum(axis=0) * (1 if part.layer.looks_up else power)
+        if part.layer.looks_up:
             gains += own + own.mean() * TABLE_GAIN_FLOOR
         elif own.any():
             gains += (steady := steadier(part.gains)[0]) * (own.mean() / steady.mean())

@@ -88,7 +88,7 @@ class _Sums:
             positions = np.arange(count_positions(layer, x))
             if g is not None:
                 g = np.moveaxis(g, layer.channel_axis, -1).reshape(-1, layer.rows)
-                positions = positions[g.any(axis=1)] if layer.kind == "dense" else positions
+                positions = positions[g.any(axis=1)] if layer.is_dense else positions
             self.available += len(positions)
             if len(positions := np.sort(self._rng.permutation(positions)[: self._per_draw])):
                 rows = np.zeros((len(positions), 0), np.float32) if g is None else g[positions]

@@ -70,7 +70,7 @@ def _noise(x: Statistics, w: Array, weight_bits: int) -> float:
 
 def _by_input_channel(layer: Layer) -> Array:
     """The weights as [groups, rows, input channels, kernel]."""
-    channels = layer.array.shape[layer.kind != "dense"]
+    channels = layer.array.shape[0 if layer.is_dense else 1]
     return layer.matrix.reshape(layer.groups, layer.rows // layer.groups, channels, -1)
 
 
@@ -93,7 +93,7 @@ def rescaled(model: Model, layers: Sequence[Layer], transforms: Mapping[Group, T
         bias = model.weights.get(layer.bias)
         if layer.store in reads:
             group, shift, scale = reads[layer.store]
-            if layer.kind == "embedding":
+            if layer.looks_up:
                 rows = new.op("Gather", new.constant(matrix * scale.astype(np.float32), "table"), x, name=layer.name)
                 new.op("Mul", rows, (1 / scale).astype(np.float32), output=layer.output)
                 return
@@ -108,15 +108,8 @@ def rescaled(model: Model, layers: Sequence[Layer], transforms: Mapping[Group, T
         if layer.name in writes:
             scale = writes[layer.name].astype(np.float32)
             matrix, bias = matrix / scale[:, None], None if bias is None else bias / scale
-        inputs = [
-            x,
-            new.constant(layer.laid_out(matrix), "weight"),
-            *([] if bias is None else [new.constant(bias, "bias")]),
-        ]
-        if layer.op == "MatMul" and bias is not None:
-            new.op("Add", new.op("MatMul", *inputs[:2], name=layer.name), inputs[2], output=layer.output)
-        else:
-            new.nodes.append(rewired(layer.node, inputs))
+        weight = new.constant(layer.laid_out(matrix), "weight")
+        new.layer(layer, x, weight, "" if bias is None else new.constant(bias, "bias"), layer.output)
 
     for node in model.nodes:
         new.scope = node.name

@@ -10,6 +10,7 @@ from onnxmpq.formats import Feed
 from onnxmpq.runtime.timing import Runner, cpu_clock, take_turns
 
 INTERRUPTION_MS = 0.4  # a scheduler gives another process the core for longer than this
+STEADY = 0.25  # cold caches only ever add time, so this quantile is steadier than the mean
 
 
 class KernelTime(NamedTuple):

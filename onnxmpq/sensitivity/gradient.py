@@ -150,7 +150,7 @@ class _Store:
         """g·δ as [rows, encodings, draws]."""
         terms = np.zeros((layer.rows, len(self.encodings), len(bundle)), np.float32)
         pairs = [(draw.values[layer.input], draw.grads[layer.output]) for draw in bundle]
-        if layer.kind == "embedding":
+        if layer.looks_up:
             for index, (ids, g) in enumerate(pairs):
                 if ids.size:
                     by_id = np.vecdot(self._errors(ids.ravel()), g.reshape(ids.size, 1, -1))
@@ -158,7 +158,7 @@ class _Store:
             return terms
 
         # A large matrix's gradients are made a few rows at a time, and used while they are in cache.
-        by_rows = layer.kind == "dense" or (layer.kind == "conv" and layer.groups == 1 and layer.array.size > PIECE)
+        by_rows = layer.is_dense or (layer.kind == "conv" and layer.groups == 1 and layer.array.size > PIECE)
         made = [factors(layer, x, g) if by_rows else weight_gradient(layer, x, g) for x, g in pairs]
         chunks = row_chunks(layer.rows, self.matrix.shape[1], PIECE)
         part = np.empty((len(bundle), chunks[0].stop, self.matrix.shape[1]), np.float32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onnxmpq.costs.measured import engine_for
+from onnxmpq.backends.former import emit, engine_for
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed, Site
 from onnxmpq.graph.chance import steadied
@@ -22,7 +22,6 @@ from onnxmpq.prepare.calibration import Calibrated, steps_on
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.reference import measure_quality
 from onnxmpq.quant.allocation import Allocation
-from onnxmpq.quant.emit import emit
 from onnxmpq.quant.encoding import Encoding, Range
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner, Timing, time_against

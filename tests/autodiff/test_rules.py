@@ -7,8 +7,8 @@ from graphs import build, loaded, normal, run
 from onnxmpq.autodiff.backward import RULES
 from onnxmpq.autodiff.factors import weight_gradient
 from onnxmpq.autodiff.gradients import Gradients
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.model import op
+from onnxmpq.ops import find_layers
 
 SHAPE = (2, 4, 7, 6)
 CONSTANTS = {

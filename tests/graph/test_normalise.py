@@ -7,9 +7,9 @@ import pytest
 from graphs import build, loaded, normal, run, transformer
 
 from onnxmpq import InputError
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import load
 from onnxmpq.graph.save import save, with_short_names
+from onnxmpq.ops import find_layers
 
 VARIANCE = np.linspace(0.5, 2, 8, dtype=np.float32)
 CASES = {

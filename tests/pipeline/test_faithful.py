@@ -10,7 +10,7 @@ from graphs import build, cnn, in_formats, inputs_for, mlp, normal, run, sqnr_db
 from onnx import helper
 
 import onnxmpq
-from onnxmpq.graph import normalise
+from onnxmpq.ops import normalise
 
 TWO_NORMS = """g (float[n, 4, 6, 6] x) => (float[n, 8, 6, 6] y) {
     a = Conv (x, wa)  b = Mul (a, s)  r = Relu (b)  c = Conv (r, wc)  y = Mul (c, s)

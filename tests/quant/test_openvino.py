@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from graphs import as_proto, build, cnn, in_formats, inputs_for, loaded, mlp, run, sqnr_db, transformer
 
+from onnxmpq.backends.openvino import import_openvino
 from onnxmpq.graph.builder import Builder
 from onnxmpq.quant.packing import store_packed
-from onnxmpq.runtime.engines import import_openvino
 
 GLUE = ["make_p", "make_s", "make_g", "make_f"]
 

@@ -5,8 +5,8 @@ import pytest
 from graphs import build, loaded, normal
 
 from onnxmpq.formats import Grid
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.metrics import fit_metric
+from onnxmpq.ops import find_layers
 from onnxmpq.quant.encoding import round_nearest
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.quant.weights import stored_bytes

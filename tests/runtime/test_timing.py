@@ -4,7 +4,7 @@ import onnx
 import pytest
 from graphs import inputs_for, mlp
 
-from onnxmpq.runtime.engines import OpenVino, import_openvino
+from onnxmpq.backends.openvino import CompiledModel, import_openvino
 from onnxmpq.runtime.profiles import KernelTime, uninterrupted, without_waits
 from onnxmpq.runtime.timing import cpu_clock, time_against
 
@@ -46,7 +46,7 @@ def test_interruptions_are_taken_out_of_a_profile():
 
 def test_openvino_is_timed_at_the_precision_that_its_users_get(tmp_path):
     onnx.save(mlp(), path := tmp_path / "model.onnx")
-    runner, default = OpenVino(1).load(path), import_openvino().Core().compile_model(path, "CPU")
+    runner, default = CompiledModel(path, threads=1), import_openvino().Core().compile_model(path, "CPU")
     assert runner.run(inputs_for(mlp(), 2))[0].shape == (2, 32)
     key = "INFERENCE_PRECISION_HINT"
     assert runner.request.get_compiled_model().get_property(key) == default.get_property(key)

@@ -9,11 +9,11 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxmpq.formats import Array
 from onnxmpq.graph.builder import Builder
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.model import SMALL_TENSOR, Model, attributes, op, optional_input, reads, rewired
 from onnxmpq.graph.opset import at_least
 from onnxmpq.graph.surgery import pruned
 from onnxmpq.memory import spilled
+from onnxmpq.ops import find_layers
 
 PER_CHANNEL_OPSET = 13
 
@@ -29,8 +29,8 @@ _FOLDABLE = {
 def normalise(model: Model, spared: Mapping[str, Collection[str]] | None = None) -> Model:
     """`spared` holds, by the name of a pass, the nodes that it must leave as they are."""
     model = converted(model)
-    for step in PASSES:
-        model = sparing(step, model, (spared or {}).get(step.__name__, ()))
+    for pass_ in PASSES:
+        model = sparing(pass_, model, (spared or {}).get(pass_.__name__, ()))
     return model
 
 
@@ -39,14 +39,14 @@ def converted(model: Model) -> Model:
     return at_least(pruned(model), PER_CHANNEL_OPSET)
 
 
-def sparing(step: Callable[[Model], Model], model: Model, names: Collection[str]) -> Model:
+def sparing(pass_: Callable[[Model], Model], model: Model, names: Collection[str]) -> Model:
     """The result of a pass that takes the nodes of these names for operators which it does not know."""
     if not (own := {node.name: node for node in model.nodes if node.name in names}):
-        return step(model)
+        return pass_(model)
     disguised = {name: rewired(node) for name, node in own.items()}
     for node in disguised.values():
         node.domain = "spared"
-    result = step(replace(model, nodes=[disguised.get(node.name, node) for node in model.nodes]))
+    result = pass_(replace(model, nodes=[disguised.get(node.name, node) for node in model.nodes]))
     return replace(result, nodes=[own.get(node.name, node) for node in result.nodes])
 
 
@@ -171,7 +171,7 @@ def isolate_dense_inputs(model: Model) -> Model:
     """
     dense = defaultdict(set)
     for layer in find_layers(model):
-        if layer.kind == "dense":
+        if layer.is_dense:
             dense[layer.input].add(layer.name)
     new, copies = Builder(model), {}
     for node in model.nodes:

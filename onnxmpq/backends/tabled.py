@@ -1,4 +1,4 @@
-"""Costs that the user lists layer by layer, in a CSV file with the columns layer, format, latency_ms and energy_mj."""
+"""Costs from a device's profile, or from a CSV file with the columns layer, format, latency_ms and energy_mj."""
 
 import math
 import re
@@ -6,17 +6,32 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxmpq.backends.base import Backend
 from onnxmpq.costs.costs import AllowedFormats, Cost, Costs
+from onnxmpq.costs.profiled import predict_costs
 from onnxmpq.data.tables import Row, read_table
 from onnxmpq.errors import InputError
-from onnxmpq.formats import FLOAT, Format
+from onnxmpq.formats import FLOAT, Feed, Format
+from onnxmpq.graph.model import Model
 from onnxmpq.graph.steps import Step, integer_tensors
 from onnxmpq.hardware.target import Target
+from onnxmpq.hardware.work import Workload
 
 EVERYTHING_ELSE = "*"
 
 
-def listed_costs(steps: Sequence[Step], allowed: AllowedFormats, target: Target, path: Path) -> Costs:
+class Tabled(Backend):
+    @property
+    def may_know_energy(self) -> bool:
+        return bool(self.settings.csv)
+
+    def costs(self, model: Model, steps: Sequence[Step], allowed: AllowedFormats, work: Workload, feed: Feed) -> Costs:
+        if self.settings.csv:
+            return _listed_costs(steps, allowed, self.target, Path(self.settings.csv))
+        return predict_costs(steps, allowed, work, self.target, self.settings.timings)
+
+
+def _listed_costs(steps: Sequence[Step], allowed: AllowedFormats, target: Target, path: Path) -> Costs:
     """A layer may take the formats that are listed for it, and those that run as one of them."""
     table = read_table(path, ["layer", "format", "latency_ms"])
     columns = {name: column for column, name in enumerate(table.names)}

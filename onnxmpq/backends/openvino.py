@@ -1,78 +1,33 @@
-"""The runtimes in which a measured target's models are timed."""
+"""OpenVINO on this machine's CPU."""
 
-import json
 import sys
-from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from onnxmpq import scratch
+from onnxmpq.backends.timed import Timed
 from onnxmpq.errors import InputError, first_line
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
 from onnxmpq.graph.save import save
 from onnxmpq.runtime.profiles import KernelTime, Profiler, uninterrupted
-from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner
 
-STEADY = 0.25  # cold caches only ever add time, so this quantile is steadier than the mean
 
-
-class Engine(Protocol):
-    def load(self, path: Path) -> Runner: ...
-
-    def profiler(self, model: Model) -> Profiler: ...
-
-
-class OnnxRuntime(NamedTuple):
-    provider: str
-    threads: int
-
+class OpenVino(Timed):
     def load(self, path: Path) -> Runner:
-        return Session(path, provider=self.provider, threads=self.threads)
-
-    def profiler(self, model: Model) -> Profiler:
-        return _ProfiledSession(model, self)
-
-
-class _ProfiledSession:
-    def __init__(self, model: Model, engine: OnnxRuntime) -> None:
-        self._folder = scratch.Folder()
-        prefix = self._folder.path / "profile"
-        self._session = Session(
-            model, provider=engine.provider, threads=engine.threads, profile_to=prefix, borrow=False
-        )
-        self.on_cpu = self._session.on_cpu
-
-    def run(self, feed: Feed) -> object:
-        return self._session.run(feed)
-
-    def kernels(self) -> list[KernelTime]:
-        with self._folder:
-            events = json.loads(Path(self._session.native.end_profiling()).read_bytes(), strict=False)
-        times = defaultdict(list)
-        for event in events:
-            if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-                times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e3)
-        return [KernelTime(name, op, float(np.quantile(uninterrupted(x), STEADY))) for (name, op), x in times.items()]
-
-
-class OpenVino(NamedTuple):
-    threads: int
-
-    def load(self, path: Path) -> Runner:
-        return _CompiledModel(path, self.threads)
+        return CompiledModel(path, self.settings.threads)
 
     def profiler(self, model: Model) -> Profiler:
         with scratch.Folder() as folder:
             save(model, path := folder / "model.onnx")
-            return _ProfiledModel(path, self.threads)
+            return _ProfiledModel(path, self.settings.threads)
 
 
-class _CompiledModel:
+class CompiledModel:
     """At OpenVINO's default precision, which is bfloat16 on a CPU that has it: that is what the user would run."""
 
     on_cpu = True
@@ -88,7 +43,7 @@ class _CompiledModel:
         return list(self.request.infer(feed).values())
 
 
-class _ProfiledModel(_CompiledModel):
+class _ProfiledModel(CompiledModel):
     """OpenVINO keeps each kernel's running mean alone, so a run's duration is how far it moves the sum."""
 
     def __init__(self, path: Path, threads: int) -> None:
