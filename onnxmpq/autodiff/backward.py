@@ -11,7 +11,6 @@ from onnxmpq.autodiff.tape import Tape
 from onnxmpq.errors import Declined
 from onnxmpq.graph.builder import Builder
 from onnxmpq.graph.model import Model, Seen, copied, op, reads
-from onnxmpq.graph.opset import at_least
 from onnxmpq.graph.surgery import cut, downstream
 
 RULES = {**elementwise.RULES, **movement.RULES, **reductions.RULES, **linear.RULES}
@@ -35,7 +34,7 @@ def backward(
 ) -> Backward:
     """The gradients of `wanted`. A tensor with any path to `outputs` through an operator with no rule gets none.
 
-    In `training`, the gradient passes straight through Round.
+    `model` has `BACKWARD_OPSET` or later. In `training`, the gradient passes straight through Round.
     """
     rules = RULES | {"Round": RULES["Identity"]} if training else RULES
 
@@ -82,11 +81,6 @@ def backward(
     given |= dict.fromkeys(seeds.values(), np.dtype(np.float32))
     whole = cut(Model(shell, graph.nodes, {**model.weights, **graph.weights}), found.values(), given)
     return Backward(whole, seeds, found, obstacles, sized)
-
-
-def differentiable(model: Model) -> Model:
-    """The form of `model` that `backward` takes."""
-    return at_least(model, BACKWARD_OPSET)
 
 
 def _varying(model: Model, seen: Mapping[str, Seen], sources: Collection[str]) -> set[str]:

@@ -94,16 +94,12 @@ def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
     return values.reshape(layer.groups, -1, *places.shape).swapaxes(1, 2).reshape(layer.groups, len(positions), -1)
 
 
-def _windows(layer: Layer, wide: Array, narrow_shape: tuple[int, ...]) -> Array:
-    """A view [batch, channel, *position, *kernel]."""
-    window = Window.of(layer.node, layer.array.shape[2:], wide.shape[2:], narrow_shape[2:])
-    pads = [(0, 0), (0, 0), *zip(window.before, np.maximum(window.after, 0), strict=True)]
-    views = sliding_window_view(np.pad(wide, pads) if np.any(pads) else wide, window.spans, tuple(range(2, wide.ndim)))
-    places = (slice(0, size * stride, stride) for size, stride in zip(narrow_shape[2:], window.strides, strict=True))
-    return views[:, :, *places, *(slice(None, None, dilation) for dilation in window.dilations)]
-
-
 def _windowed(layer: Layer, wide: Array, narrow: Array) -> tuple[Array, Array]:
     n, groups, positions = wide.ndim - 2, attributes(layer.node).get("group", 1), narrow.size // narrow.shape[1]
-    patches = _windows(layer, wide, narrow.shape).transpose(1, *range(2 + n, 2 + 2 * n), 0, *range(2, 2 + n))
+    window = Window.of(layer.node, layer.array.shape[2:], wide.shape[2:], narrow.shape[2:])
+    pads = [(0, 0), (0, 0), *zip(window.before, np.maximum(window.after, 0), strict=True)]
+    views = sliding_window_view(np.pad(wide, pads) if np.any(pads) else wide, window.spans, tuple(range(2, wide.ndim)))
+    places = (slice(0, size * stride, stride) for size, stride in zip(narrow.shape[2:], window.strides, strict=True))
+    views = views[:, :, *places, *(slice(None, None, dilation) for dilation in window.dilations)]
+    patches = views.transpose(1, *range(2 + n, 2 + 2 * n), 0, *range(2, 2 + n))  # channel, *kernel, batch, *position
     return narrow.swapaxes(0, 1).reshape(groups, -1, positions), patches.reshape(groups, -1, positions).swapaxes(1, 2)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxmpq.autodiff.backward import Backward, backward, differentiable
+from onnxmpq.autodiff.backward import BACKWARD_OPSET, Backward, backward
 from onnxmpq.formats import Feed
 from onnxmpq.graph.model import Model
+from onnxmpq.graph.opset import at_least
 from onnxmpq.graph.surgery import cut
 from onnxmpq.runtime.session import CPU, RuntimeRefusal, Session, accelerator, trace
 
@@ -37,7 +38,7 @@ class Gradients:
         """`training` runs on a GPU if there is one, and passes the gradient straight through any rounding."""
         self._arguments, self._training = (model, example, outputs, wanted, keep, training), training
         self._provider = accelerator() if training else CPU
-        self._model, self._outputs, self._wanted, self._keep = differentiable(model), outputs, wanted, keep
+        self._model, self._outputs, self._wanted, self._keep = at_least(model, BACKWARD_OPSET), outputs, wanted, keep
         self._lock = threading.Lock()
         self._built: dict[Hashable, tuple[Backward, Session | None, Session | None]] = {}
         self._sized = False
@@ -78,8 +79,6 @@ class Gradients:
                 self._sized |= graph.sized
                 if len(self._built) >= MAX_GRAPHS:
                     del self._built[next(iter(self._built))]
-                ahead, back = (
-                    Session(part, provider=self._provider) if part.outputs else None for part in (forward, graph.model)
-                )
-                self._built[self._key(feed)] = graph, ahead, back
+                opened = [Session(x, provider=self._provider) if x.outputs else None for x in (forward, graph.model)]
+                self._built[self._key(feed)] = graph, opened[0], opened[1]
             return self._built[self._key(feed)]

@@ -62,12 +62,9 @@ def _spread(t: Tape, g: str, weight: str, shape: tuple[int, ...], groups: int) -
             g = t.op("Unsqueeze", g, ints(*range(3, 2 * n + 2, 2)))
             g = t.op("Pad", g, ints(*[0] * (2 * n + 4), *(x for s in strides for x in (0, s - 1))))
             g = t.op("Reshape", g, t.mul(t.op("Shape", t.y), ints(1, 1, *strides)))
-        swapped = t.op(
-            "Transpose", t.op("Reshape", weight, ints(groups, -1, shape[1], math.prod(shape[2:]))), perm=[0, 2, 1, 3]
-        )
-        reversed_ = (
-            t.op("Gather", swapped, np.arange(math.prod(shape[2:]))[::-1], axis=3) if max(shape[2:]) > 1 else swapped
-        )
+        taps = math.prod(shape[2:])
+        swapped = t.op("Transpose", t.op("Reshape", weight, ints(groups, -1, shape[1], taps)), perm=[0, 2, 1, 3])
+        reversed_ = t.op("Gather", swapped, np.arange(taps)[::-1], axis=3) if taps > 1 else swapped
         flipped = t.op("Reshape", reversed_, ints(groups * shape[1], -1, *shape[2:]))
         reach = [span - 1 for span in window.spans]
         pads = [r - p for r, p in zip(reach * 2, [*window.before, *window.after], strict=True)]
@@ -105,13 +102,8 @@ def _average_pool(t: Tape, index: int) -> str:
     after = np.maximum(window.after, t.attributes.get("pads", [0] * 2 * n)[n:]).clip(0).tolist()
     pads = [*window.before, *after]
     count = t.op("Conv", ones, box, group=channels, strides=window.strides, dilations=window.dilations, pads=pads)
-    return _spread(
-        t,
-        t.div(t.mul(t.g, t.op("AveragePool", ones, **t.attributes)), count),
-        t.graph.constant(box),
-        box.shape,
-        channels,
-    )
+    g = t.div(t.mul(t.g, t.op("AveragePool", ones, **t.attributes)), count)
+    return _spread(t, g, t.graph.constant(box), box.shape, channels)
 
 
 def _max_pool(t: Tape, index: int) -> str:

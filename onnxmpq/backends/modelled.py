@@ -74,9 +74,8 @@ class Modelled(Backend):
 
     def _cost(self, seconds: float, picojoules: float = 0.0) -> Cost:
         energy = self.settings.energy
-        return {"latency_ms": seconds * 1e3} | (
-            {"energy_mj": picojoules * 1e-9 + seconds * energy.idle_watts * 1e3} if energy else {}
-        )
+        spent = {"energy_mj": picojoules * 1e-9 + seconds * energy.idle_watts * 1e3} if energy else {}
+        return {"latency_ms": seconds * 1e3} | spent
 
     def _kernel(self, work: Work, tops: float, mac_pj: float, bits: float, weight_bits: float) -> Cost:
         device = self.settings

@@ -55,9 +55,8 @@ def _listed_costs(steps: Sequence[Step], allowed: AllowedFormats, target: Target
         known = listed[step.name] or ({} if step.layer else dict.fromkeys(allowed[step.name], free) | {FLOAT: free})
         if FLOAT not in known:
             raise InputError(f"{path} has no row for {step.name!r} in float. Every layer needs one, as the baseline.")
-        by_step[step.name] = {
-            f: c for f in (*allowed[step.name], FLOAT) if (c := known.get(f) or known.get(target.runs_as(f)))
-        }
+        found = {f: known.get(f) or known.get(target.runs_as(f)) for f in (*allowed[step.name], FLOAT)}
+        by_step[step.name] = {f: cost for f, cost in found.items() if cost}
     borders = dict.fromkeys(integer_tensors(steps), free)
     return Costs("table", by_step, {"": listed[EVERYTHING_ELSE].get(FLOAT, free)}, borders, borders)
 

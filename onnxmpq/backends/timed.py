@@ -6,7 +6,6 @@ deployed. The forms that only dense layers take, and the borders between float a
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -27,23 +26,12 @@ from onnxmpq.runtime.profiles import STEADY, KernelTime, Profiler, profile
 from onnxmpq.runtime.timing import take_turns
 
 Times = dict[str, float]  # milliseconds, by step or node
+Borders = list[list[list[KernelTime]]]  # on a small image and a large one: the kernels into integers, and out
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _BORDER_SIDES = (4, 48)  # of the images on which a border's overhead and rate are measured
 _BORDER_CHANNELS = 64
 _BRIEF_SECONDS, _WHOLE_SECONDS = 0.03, 0.35
 MAX_TIMED_ROWS = 4096  # a wider layer's speed-up is the same
-
-
-@dataclass(frozen=True)
-class _Border:
-    """A conversion's time: an overhead and a rate. An image also changes layout, as each kernel has its own."""
-
-    plain: tuple[float, float]
-    image: tuple[float, float]
-
-    def ms(self, tensor: Seen) -> float:
-        overhead, rate = self.image if len(tensor.shape) == 4 else self.plain
-        return overhead + rate * tensor.size
 
 
 class Timed(Backend):
@@ -62,9 +50,9 @@ class Timed(Backend):
         raise NotImplementedError
 
     def costs(self, model: Model, steps: Sequence[Step], allowed: AllowedFormats, work: Workload, feed: Feed) -> Costs:
-        target = self.target
-        kernels = {target.runs_as(f) for formats in allowed.values() for f in formats} - {FLOAT}
-        able = {k: [step for step in steps if k in map(target.runs_as, allowed[step.name])] for k in sorted(kernels)}
+        runs_as = self.target.runs_as
+        kernels = {runs_as(f) for formats in allowed.values() for f in formats} - {FLOAT}
+        able = {k: [step for step in steps if k in map(runs_as, allowed[step.name])] for k in sorted(kernels)}
         alone = [kernel for kernel in able if kernel.dynamic or kernel.block]
         whole = [kernel for kernel in able if kernel not in alone]
         variants = [model, *(self._variant(model, steps, able[kernel], kernel) for kernel in whole)]
@@ -83,13 +71,10 @@ class Timed(Backend):
             times[kernel] = {name: ratio * times[FLOAT][name] for name, ratio in ratios.items()}
 
         tensors = {name: work.tensors[name] for name in integer_tensors(steps)}
-        quantize, dequantize = (
-            {name: {"latency_ms": borders[way].ms(seen) if borders else 0} for name, seen in tensors.items()}
-            for way in (0, 1)
-        )
-        by_step = {x: {f: {"latency_ms": times[target.runs_as(f)][x]} for f in (*allowed[x], FLOAT)} for x in allowed}
+        ways = ({x: {"latency_ms": _border_ms(borders, way, seen)} for x, seen in tensors.items()} for way in (0, 1))
+        by_step = {x: {f: {"latency_ms": times[runs_as(f)][x]} for f in (*allowed[x], FLOAT)} for x in allowed}
         rest = {name: {"latency_ms": ms} for name, ms in times[FLOAT].items() if name not in allowed}
-        return Costs("measured", by_step, rest, quantize, dequantize)
+        return Costs("measured", by_step, rest, *ways)
 
     def _variant(self, model: Model, steps: Sequence[Step], chosen: Sequence[Step], format_: Format) -> Model:
         """`model` with the chosen steps in `format_`. Time does not depend on the values, so any will do."""
@@ -99,9 +84,6 @@ class Timed(Backend):
         levels = self.target.levels(format_)
         ranges = {(x, levels): Range(0.0 if _is_rectified(model, x) else -0.5, 0.5) for x in integer_tensors(chosen)}
         return self.emitter(model, steps, self.target, allocation, encodings, ranges).run(RULES)
-
-    def _profile(self, models: Sequence[Model], feed: Feed) -> list[list[KernelTime]]:
-        return profile([self.profiler(model) for model in models], feed, _BRIEF_SECONDS)
 
     def _profile_on_the_clock(self, models: Sequence[Model], feed: Feed) -> list[list[KernelTime]]:
         """Profiling slows small kernels, so they are scaled to add up to their model's time without it."""
@@ -123,36 +105,40 @@ class Timed(Backend):
             product = graph.op("MatMul", f"in{name}", weight, name=name)
             outputs.append(graph.op("Add", product, np.ones(weight.shape[1], np.float32)))
         model, steps = self._finished(graph, outputs)
-        profiles = self._profile([model, self._variant(model, steps, steps, format_)], feed)
-        floats, own = (_by_owner(kernels, model, steps) for kernels in profiles)
+        profilers = [self.profiler(x) for x in (model, self._variant(model, steps, steps, format_))]
+        floats, own = (_by_owner(kernels, model, steps) for kernels in profile(profilers, feed, _BRIEF_SECONDS))
         return {layer: (own[name] + 1e-3) / (floats[name] + 1e-3) for layer, name in names.items()}
 
-    def _borders(self) -> list[_Border]:
-        """Into integers and out of them, from what runs between a float, an integer and a float convolution."""
-        sizes, found = [_BORDER_CHANNELS * side**2 for side in _BORDER_SIDES], []
+    def _borders(self) -> Borders:
+        """What runs between a float, an integer and a float convolution."""
+        found = []
         for side in _BORDER_SIDES:
             feed = {"x": np.ones((1, _BORDER_CHANNELS, side, side), np.float32)}
             graph, x = _blank(feed), "x"
             for gain in 1, 2, 3:
                 x = graph.op("Conv", x, np.full((_BORDER_CHANNELS, _BORDER_CHANNELS, 1, 1), gain, np.float32))
             model, steps = self._finished(graph, [x])
-            (kernels,) = self._profile([self._variant(model, steps, steps[1:2], INT8)], feed)
+            (kernels,) = profile([self.profiler(self._variant(model, steps, steps[1:2], INT8))], feed, _BRIEF_SECONDS)
             convs = [index for index, kernel in enumerate(kernels) if "Conv" in kernel.op]
             if len(convs) != 3:  # this provider does not show its conversions
                 return []
             found.append([kernels[convs[0] + 1 : convs[1]], kernels[convs[1] + 1 : convs[2]]])
-
-        def line(direction: int, image: bool) -> tuple[float, float]:
-            small, large = (sum(k.ms for k in both[direction] if image or k.op in _CONVERSIONS) for both in found)
-            return small, max(large - small, 0) / (sizes[1] - sizes[0])
-
-        return [_Border(line(direction, False), line(direction, True)) for direction in (0, 1)]
+        return found
 
     def _finished(self, graph: Builder, outputs: Sequence[str]) -> tuple[Model, list[Step]]:
         declared = (helper.make_tensor_value_info(x, TensorProto.FLOAT, None) for x in outputs)
         graph.model.shell.graph.output.extend(declared)
         model = graph.finish()
         return model, find_steps(model, find_layers(model), self.target.graph.quantize, ())
+
+
+def _border_ms(borders: Borders, way: int, tensor: Seen) -> float:
+    """An overhead and a rate. An image also changes layout, as each kernel has its own."""
+    if not borders:
+        return 0
+    image, sizes = len(tensor.shape) == 4, [_BORDER_CHANNELS * side**2 for side in _BORDER_SIDES]
+    small, large = (sum(k.ms for k in both[way] if image or k.op in _CONVERSIONS) for both in borders)
+    return small + max(large - small, 0) / (sizes[1] - sizes[0]) * tensor.size
 
 
 def _by_owner(kernels: Sequence[KernelTime], model: Model, steps: Sequence[Step]) -> Times:

@@ -26,9 +26,8 @@ def timings_of(costs: Costs, work: Workload, target: Target) -> Iterator[Profile
 
     def row(of: Work, times: dict[str, float]) -> ProfiledOperator:
         rounded = {name: float(f"{ms:.4g}") for name, ms in times.items()}
-        return ProfiledOperator(
-            op=of.op, macs=of.macs, weights=of.weights, reads=of.reads, writes=of.writes, latency_ms=rounded
-        )
+        sizes = {"macs": of.macs, "weights": of.weights, "reads": of.reads, "writes": of.writes}
+        return ProfiledOperator(op=of.op, latency_ms=rounded, **sizes)
 
     for name, by_format in costs.steps.items():
         yield row(work.steps[name], {str(target.runs_as(f)): cost["latency_ms"] for f, cost in by_format.items()})
@@ -37,9 +36,8 @@ def timings_of(costs: Costs, work: Workload, target: Target) -> Iterator[Profile
     for name in costs.quantize:
         both = {"quantize": costs.quantize[name]["latency_ms"], "dequantize": costs.dequantize[name]["latency_ms"]}
         yield row(_border(work, name), both)
-    yield row(
-        _remainder(work), {"float": sum(c["latency_ms"] for name, c in costs.rest.items() if name not in work.rest)}
-    )
+    unowned = sum(cost["latency_ms"] for name, cost in costs.rest.items() if name not in work.rest)
+    yield row(_remainder(work), {"float": unowned})
 
 
 def predict_costs(
@@ -58,17 +56,14 @@ def predict_costs(
         return {"latency_ms": fit.predict(of)} if fit else None
 
     free = {"latency_ms": 0.0}
-    by_step = {
-        name: {FLOAT: free}
-        | {f: c for f in (*formats, FLOAT) if (c := predict(work.steps[name], str(target.runs_as(f))))}
-        for name, formats in allowed.items()
-    }
+    by_step = {}
+    for name, formats in allowed.items():
+        found = {f: predict(work.steps[name], str(target.runs_as(f))) for f in (*formats, FLOAT)}
+        by_step[name] = {FLOAT: free} | {f: cost for f, cost in found.items() if cost}
     rest = {name: predict(node, "float") or free for name, node in [*work.rest.items(), ("", _remainder(work))]}
-    quantize, dequantize = (
-        {name: predict(_border(work, name), way) or free for name in integer_tensors(steps)}
-        for way in ("quantize", "dequantize")
-    )
-    return Costs("table", by_step, rest, quantize, dequantize)
+    borders = {name: _border(work, name) for name in integer_tensors(steps)}
+    ways = ({name: predict(x, way) or free for name, x in borders.items()} for way in ("quantize", "dequantize"))
+    return Costs("table", by_step, rest, *ways)
 
 
 def _border(work: Workload, tensor: str) -> Work:

@@ -16,7 +16,7 @@ from onnxmpq.graph.model import Model, attributes, copied, op, reads
 
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 ROUNDINGS = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
-TABLE = 2**18 - 5  # a prime, so that no axis repeats it in step
+TABLE = 2**18 - 5  # a prime, so that no axis repeats it exactly
 
 
 def chancy_nodes(model: Model) -> Iterator[NodeProto]:

@@ -92,9 +92,8 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, ir.Model]:
     _spell_standard_domain_as_empty(proto)
     overridable = proto.ir_version >= FIRST_IR_WITH_PLAIN_WEIGHTS
     constants = set() if overridable else {tensor.name for tensor in proto.graph.initializer}
-    shell = onnx.ModelProto(
-        **{field.name: value for field, value in proto.ListFields() if field.name not in ("graph", "functions")}
-    )
+    fields = {field.name: value for field, value in proto.ListFields() if field.name not in ("graph", "functions")}
+    shell = onnx.ModelProto(**fields)
     kept = {field.name: value for field, value in proto.graph.ListFields() if field.name not in _BODY}
     shell.graph.MergeFrom(onnx.GraphProto(input=[x for x in proto.graph.input if x.name not in constants], **kept))
 

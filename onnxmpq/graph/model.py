@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -83,10 +83,8 @@ class Model:
         proto = copied(self.shell)
         proto.graph.node.extend(self.nodes)
         for name, array in self.weights.items():
-            small = is_small(array)
-            proto.graph.initializer.append(
-                numpy_helper.from_array(array, name) if small else external_tensor(name, array, location="in-memory")
-            )
+            write = numpy_helper.from_array if is_small(array) else partial(external_tensor, location="in-memory")
+            proto.graph.initializer.append(write(array, name))
         return proto
 
 
@@ -106,7 +104,7 @@ def is_small(array: Array) -> bool:
     return array.size <= SMALL_TENSOR or array.dtype.kind in "OSU"
 
 
-def external_tensor(name: str, array: Array, **place: object) -> onnx.TensorProto:
+def external_tensor(array: Array, name: str, **place: object) -> onnx.TensorProto:
     return onnx.TensorProto(
         name=name,
         dims=array.shape,

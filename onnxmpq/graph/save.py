@@ -32,7 +32,7 @@ def save(model: Model, path: Path, external: bool = False) -> int:
                 packed = array.dtype.kind == "V"  # a type that numpy lacks, such as int4
                 raw = np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8) if packed else array.ravel()
                 place = {"location": data.name, "offset": memory.append(file, raw)[0], "length": raw.nbytes}
-                tensor = external_tensor(name, array, **place)
+                tensor = external_tensor(array, name, **place)
             for graph in homes[name]:
                 graph.initializer.append(tensor)
     return path.write_bytes(proto.SerializeToString()) + (data.stat().st_size if external else 0)
@@ -48,9 +48,7 @@ def with_short_names(model: Model, named_nodes: Collection[str]) -> Model:
     words = ("".join(word) for n in itertools.count(1) for word in itertools.product(string.ascii_letters, repeat=n))
     free = (word for word in words if word not in fixed)
     short = {name: name if name in fixed else next(free) for name in (*given, *model.weights, *model.producer)}
-    nodes = [
-        rewired(node, map(short.__getitem__, node.input), map(short.__getitem__, node.output)) for node in model.nodes
-    ]
+    nodes = [rewired(node, [short[x] for x in node.input], [short[y] for y in node.output]) for node in model.nodes]
     for node in nodes:
         node.ClearField("doc_string")
         node.ClearField("metadata_props")

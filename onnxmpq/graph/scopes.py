@@ -29,9 +29,8 @@ def sink_constants(graph: GraphProto, weights: Mapping[str, Array]) -> dict[str,
     constant, moved = _constant_nodes(graph, weights.keys() - {value.name for value in graph.input}), []
     for index, node in reversed(list(enumerate(graph.node))):
         place, *others = set().union(*(users[name] for name in node.output)) or {_TOP}
-        if (
-            index in constant and not others and place != _TOP and op(bodies[place][0]) == "If"
-        ):  # a loop would repeat it
+        in_one_branch = not others and place != _TOP and op(bodies[place][0]) == "If"  # a loop would repeat it
+        if index in constant and in_one_branch:
             bodies[place][1].node.insert(0, node)
             bodies[place][1].value_info.extend(value for value in graph.value_info if value.name in node.output)
             moved.append(index)
@@ -40,9 +39,8 @@ def sink_constants(graph: GraphProto, weights: Mapping[str, Array]) -> dict[str,
         for name in node.input:
             users[name].add(place)
 
-    sunk = {
-        name: x for name, x in weights.items() if _TOP not in users[name] and (len(users[name]) == 1 or is_small(x))
-    }
+    inner = {name: x for name, x in weights.items() if _TOP not in users[name]}
+    sunk = {name: x for name, x in inner.items() if len(users[name]) == 1 or is_small(x)}
     homes |= {name: [] for name in sunk}
     for place, (_, body) in enumerate(bodies):
         for name, graphs in sink_constants(body, {k: x for k, x in sunk.items() if place in users[k]}).items():

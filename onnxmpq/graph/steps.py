@@ -46,9 +46,7 @@ def find_steps(model: Model, layers: Collection[Layer], quantize: str, integer_o
         if layer := at_node.get(node.name):
             inputs = () if layer.looks_up else (layer.input,)
             writes = {"inputs": False, "conv-outputs": layer.convolves, "outputs": layer.multiplies}[quantize]
-        elif (
-            op(node) not in integer_ops or len(node.output) > 1 or attributes(node).get("mode", "nearest") != "nearest"
-        ):
+        elif op(node) not in integer_ops or node.output[1:] or attributes(node).get("mode", "nearest") != "nearest":
             continue
         elif quantize == "inputs":
             fused = [name for name in node.input if name in convolved and model.sole_reader(name)]

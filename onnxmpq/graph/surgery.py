@@ -18,15 +18,10 @@ def cut(model: Model, outputs: Iterable[str], given: Mapping[str, Any] | None = 
     """The part of `model` that computes `outputs`. Tensors in `given` (name → dtype) become inputs if it reads them."""
     outputs, given = list(dict.fromkeys(outputs)), given or {}
     tensor = cache(gs.Variable)
-    wiring = [
-        gs.Node(
-            node.op_type,
-            name=str(index),
-            inputs=[tensor(name) for name in reads(node)],
-            outputs=[tensor(name) for name in node.output if name and name not in given],
-        )
-        for index, node in enumerate(model.nodes)
-    ]
+    wiring = []
+    for index, node in enumerate(model.nodes):
+        written = [tensor(name) for name in node.output if name and name not in given]
+        wiring.append(gs.Node(node.op_type, str(index), inputs=[tensor(name) for name in reads(node)], outputs=written))
     live = gs.Graph(wiring, outputs=[tensor(name) for name in outputs]).cleanup().nodes
     nodes = [model.nodes[int(node.name)] for node in live]
 
@@ -36,9 +31,8 @@ def cut(model: Model, outputs: Iterable[str], given: Mapping[str, Any] | None = 
         shell.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
     read = {*outputs, *(name for node in nodes for name in reads(node))}
     new = read - {*model.inputs, *(name for node in nodes for name in node.output)}
-    shell.graph.input.extend(
-        helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in given.items() if name in new
-    )
+    added = (helper.make_tensor_value_info(x, onnx_type(dtype), None) for x, dtype in given.items() if x in new)
+    shell.graph.input.extend(added)
     weights = {name: array for name, array in model.weights.items() if name in read and name not in given}
     return Model(shell, nodes, weights)
 

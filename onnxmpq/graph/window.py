@@ -40,11 +40,8 @@ class Window:
         given, n = attributes(node), len(kernel)
         strides, pads = np.array(given.get("strides", 1)), np.array(given.get("pads", [0] * 2 * n))
         spans = np.subtract(kernel, 1) * given.get("dilations", 1) + 1
-        room = (
-            np.subtract(sizes, 1)
-            if given.get("auto_pad", "").startswith("SAME")
-            else sizes + pads[:n] + pads[n:] - spans
-        )
+        same = given.get("auto_pad", "").startswith("SAME")
+        room = np.subtract(sizes, 1) if same else sizes + pads[:n] + pads[n:] - spans
         return (room // strides + 1).tolist()
 
     @property

@@ -48,14 +48,15 @@ def _layer_rules(model: Model, target: Target, node: NodeProto) -> Iterator[str]
             yield "convolutions and dense layers run on integers"
         return
     codes: Array | None = model.weights.get(weight.input[0])
-    if codes is None and target.graph.weights == "native" and not _is_transposed_weight(model, weight.input[0]):
+    maker = model.producer.get(weight.input[0])
+    transposed = maker and op(maker) == "Transpose" and maker.input[0] in model.weights
+    if codes is None and target.graph.weights == "native" and not transposed:
         yield "weights go straight into DequantizeLinear"
     if codes is not None and codes.dtype == np.int8:
         depthwise = is_conv and codes.shape[1] == 1 and attributes(node).get("group", 1) == len(codes) > 1
         kind = "depthwise" if depthwise else "conv" if is_conv else "dense"
-        limit = max(
-            (k.weight_limit for k in target.kernels if kind in k.layers and k.activations != "float"), default=0
-        )
+        kernels = [k for k in target.kernels if kind in k.layers and k.activations != "float"]
+        limit = max((kernel.weight_limit for kernel in kernels), default=0)
         if max(int(codes.max()), -int(codes.min())) > limit:
             yield f"{kind} weights stay within ±{limit}"
     floating = model.weights.get(optional_input(x, 2), np.uint8(0)).dtype.kind not in "iu"
@@ -70,13 +71,7 @@ def _dequantizer(model: Model, tensor: str) -> NodeProto | None:
     return node if op(node) == "DequantizeLinear" else None
 
 
-def _is_transposed_weight(model: Model, tensor: str) -> bool:
-    node = model.producer[tensor]
-    return op(node) == "Transpose" and node.input[0] in model.weights
-
-
 def _is_quantized(model: Model, tensor: str) -> bool:
     node = model.sole_reader(tensor)
-    return op(node) == "QuantizeLinear" or bool(
-        node and op(node) in ("Relu", "Clip") and _is_quantized(model, node.output[0])
-    )
+    through_clamp = node and op(node) in ("Relu", "Clip") and _is_quantized(model, node.output[0])
+    return op(node) == "QuantizeLinear" or bool(through_clamp)

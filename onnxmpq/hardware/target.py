@@ -51,10 +51,8 @@ class Target(Table):
         if kernel.activations in ("float8", "float16"):
             yield Format.parse(kernel.activations.replace("float", "fp"))
             return
-        dynamic, inputs = (
-            kernel.activations == "dynamic",
-            [FLOAT_BITS] if kernel.activations == "float" else kernel.activation_bits,
-        )
+        dynamic = kernel.activations == "dynamic"
+        inputs = [FLOAT_BITS] if kernel.activations == "float" else kernel.activation_bits
         for weight_bits, input_bits in itertools.product(kernel.weight_bits, inputs):
             yield Format(weight_bits, input_bits, dynamic, kernel.block)
             if self.graph.weights == "coded" and weight_bits == 8 and not kernel.block:
@@ -74,9 +72,8 @@ class Target(Table):
         if not (kernel := self.kernel(kind, format_)):
             return None
         limit = CODED_LIMIT if format_.coded else 2 ** (max(int(format_.weight_bits), 8) - 1) - 1
-        return Grid(format_.weight_bits, format_.block, limit, format_.coded, format_.floating).within(
-            kernel.weight_limit
-        )
+        grid = Grid(format_.weight_bits, format_.block, limit, format_.coded, format_.floating)
+        return grid.within(kernel.weight_limit)
 
     def levels(self, format_: Format) -> Levels:
         """The grid of the activations in this static format."""

@@ -44,9 +44,8 @@ def other_work(model: Model, steps: Sequence[Step], seen: Mapping[str, Seen]) ->
 def live_bytes(model: Model, seen: Mapping[str, Seen]) -> int:
     """The most that activations take at once, if each is freed after its last reader."""
     last = {name: index for index, node in enumerate(model.nodes) for name in reads(node)}
-    born = {name: index for index, node in enumerate(model.nodes) for name in node.output} | dict.fromkeys(
-        model.inputs, 0
-    )
+    born = {name: index for index, node in enumerate(model.nodes) for name in node.output}
+    born |= dict.fromkeys(model.inputs, 0)
     changes = np.zeros(len(model.nodes) + 2)
     for name in born.keys() & seen.keys():
         end = len(model.nodes) if name in model.outputs else last.get(name, born[name])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, Seen, op, walk
@@ -29,7 +30,7 @@ def find_layers(model: Model) -> list[Layer]:
     layers: dict[str, Layer] = {}
     stored_only: set[str] = set()
     alike: dict[tuple[object, ...], list[Layer]] = defaultdict(list)
-    for layer in _matches(model):
+    for layer in (layer for node in model.nodes for layer in _matches(model, node)):
         if layer.is_stored:
             if layer.weight in stored_only:
                 continue
@@ -44,16 +45,14 @@ def find_layers(model: Model) -> list[Layer]:
     return list(layers.values())
 
 
-def _matches(model: Model) -> Iterator[Layer]:
+def _matches(model: Model, outer: NodeProto) -> Iterator[Layer]:
     """Inside a subgraph, or in another type than float32, weights are only stored."""
-    outer = set(map(id, model.nodes))
-    for node in (node for node in walk(model.nodes) if op(node) in RULES):
-        rule = RULES[op(node)]
-        for index, axis in rule.weights(model, node).items():
+    for node in (node for node in walk([outer]) if op(node) in RULES):
+        for index, axis in RULES[op(node)].weights(model, node).items():
             array = model.weights.get(node.input[index])
             if array is not None and array.dtype.kind == "f" and array.ndim >= 2 and array.size:
                 layer = Layer(node.name, node, "other", node.input[index], array, axis % array.ndim)
-                yield rule.match(model, layer) if id(node) in outer and array.dtype == np.float32 else layer
+                yield RULES[op(node)].match(model, layer) if node is outer and array.dtype == np.float32 else layer
 
 
 def workload(model: Model, steps: Sequence[Step], seen: Mapping[str, Seen]) -> Workload:

@@ -146,9 +146,8 @@ def spatial_means_as_pools(model: Model) -> Model:
     for node in model.nodes:
         convolves = op(node) == "Conv" and node.input[1] in model.weights and model.weights[node.input[1]].ndim == 4
         keeps_rank = op(node) in ("Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "Add", "Mul")
-        if convolves or (
-            keeps_rank and all(x in images or np.ndim(model.weights.get(x, [0])) == 0 for x in reads(node))
-        ):
+        on_images = keeps_rank and all(x in images or np.ndim(model.weights.get(x, [0])) == 0 for x in reads(node))
+        if convolves or on_images:
             images.add(node.output[0])
         if op(node) == "ReduceMean" and node.input[0] in images:
             given = attributes(node)

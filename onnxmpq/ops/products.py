@@ -23,10 +23,7 @@ class Product(Rule):
         node, bias = layer.node, optional_input(layer.node, 2)
         if node.input[0] in model.weights or (bias and bias not in model.weights):
             return layer
-        return self.classified(model, replace(layer, input=node.input[0], output=node.output[0], bias=bias))
-
-    def classified(self, model: Model, layer: Layer) -> Layer:
-        return layer
+        return replace(layer, input=node.input[0], output=node.output[0], bias=bias)
 
     def emit(self, out: Emitter, layer: Layer, output: str) -> None:
         graph, format_, encoding = out.graph, out.allocation[layer.name], out.encoding(layer)
@@ -58,9 +55,10 @@ class Conv(Product):
     def weights(self, model: Model, node: NodeProto) -> Mapping[int, int]:
         return {1: 0}
 
-    def classified(self, model: Model, layer: Layer) -> Layer:
+    def match(self, model: Model, layer: Layer) -> Layer:
+        layer = super().match(model, layer)
         depthwise = layer.array.shape[1] == 1 and attributes(layer.node).get("group", 1) == layer.rows > 1
-        return replace(layer, kind="depthwise" if depthwise else "conv", convolves=True)
+        return replace(layer, kind="depthwise" if depthwise else "conv", convolves=True) if layer.input else layer
 
 
 class ConvTranspose(Product):
@@ -72,9 +70,9 @@ class Dense(Product):
     def weights(self, model: Model, node: NodeProto) -> Mapping[int, int]:
         return {1: -1, 0: -2} if op(node) == "MatMul" else {1: 0 if attributes(node).get("transB") else -1}
 
-    def classified(self, model: Model, layer: Layer) -> Layer:
-        if layer.array.ndim != 2:
-            return replace(layer, input="", output="", bias="")
+    def match(self, model: Model, layer: Layer) -> Layer:
+        if layer.array.ndim != 2 or not (layer := super().match(model, layer)).input:
+            return layer
         if layer.op == "MatMul" and (add := model.sole_reader(layer.output)) and op(add) == "Add":
             for name in add.input:
                 if name in model.weights and model.weights[name].shape == (layer.rows,):

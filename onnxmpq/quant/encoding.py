@@ -12,8 +12,8 @@ from onnxmpq.formats import Array, Grid, Levels
 SCALE_TYPE = ml_dtypes.bfloat16  # scales are rounded to this before the weights are, so storing them short is free
 CLIPS = np.geomspace(0.12, 1.0, 28)  # candidate ends of the grid, as shares of a row's largest magnitude
 CLIPPING_PENALTY = 3  # clipping errors all point inward and so add up, where rounding errors cancel
-STEP_AT_NO_BITS = 4.4  # a Rice code takes about b bits for a bell-shaped row when its step is this × rms / 2^b
-MAX_STEP = 2.5  # × rms; a coarser row would save almost nothing more
+SCALE_AT_NO_BITS = 4.4  # a Rice code takes about b bits for a bell-shaped row when its scale is this × rms / 2^b
+MAX_SCALE = 2.5  # × rms; a coarser row would save almost nothing more
 BINS = 256
 UNCLIPPED_BITS = 7  # from here on, clipping gains nothing
 CHUNK = 1 << 18  # values per pass, so that temporaries stay in cache
@@ -61,8 +61,8 @@ def rounded_by_row(x: Array) -> Array:
 
 
 def row_chunks(rows: int, columns: int, size: int = CHUNK) -> list[slice]:
-    step = max(size // columns, 1)
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    count = max(size // columns, 1)
+    return [slice(start, min(start + count, rows)) for start in range(0, rows, count)]
 
 
 def round_nearest(
@@ -94,15 +94,15 @@ def choose_scales(
 
 
 def _coded_scales(matrix: Array, grids: Sequence[Grid], row_gains: Array | None) -> dict[Grid, Array]:
-    """Steps that clip nothing. A row's error costs gain·step², and a bit halves its step, so step ∝ 1/√gain is best."""
+    """These clip nothing. A row's error costs gain·scale², and a bit halves a scale, so scale ∝ 1/√gain is best."""
     rms = np.sqrt(np.einsum("ij,ij->i", matrix, matrix, dtype=np.float32) / matrix.shape[1]).astype(np.float64) + 1e-30
     peak = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
     size = rms
     if row_gains is not None and (live := rms > 1e-3 * np.median(rms)).any():
         size = 1 / np.sqrt(row_gains)
-        size = size * np.exp(np.mean(np.log(rms / size)[live]))  # the same average rate as steps in proportion to rms
-    steps = {grid: np.minimum(size * STEP_AT_NO_BITS / 2**grid.bits, MAX_STEP * rms) for grid in grids}
-    return {grid: np.maximum(step, peak / grid.high) for grid, step in steps.items()}
+        size = size * np.exp(np.mean(np.log(rms / size)[live]))  # the same average rate as scales in proportion to rms
+    scales = {grid: np.minimum(size * SCALE_AT_NO_BITS / 2**grid.bits, MAX_SCALE * rms) for grid in grids}
+    return {grid: np.maximum(scale, peak / grid.high) for grid, scale in scales.items()}
 
 
 def _clipped_scales(matrix: Array, grids: Sequence[Grid], importance: Array | None) -> dict[Grid, Array]:
@@ -140,8 +140,8 @@ def _histogram(unit: Array, weights: Array) -> Array:
 @cache
 def _bin_errors(grid: Grid) -> Array:
     """[bins, clips]: the mean squared error of a value in each bin of −1…1."""
-    x, step = np.linspace(-1, 1, 8 * BINS)[:, None], CLIPS / grid.high
-    codes = np.rint(x / step)
+    x, scale = np.linspace(-1, 1, 8 * BINS)[:, None], CLIPS / grid.high
+    codes = np.rint(x / scale)
     kept = np.clip(codes, grid.low, grid.high)
-    squares = np.square(kept * step - x) * np.where(kept == codes, 1, CLIPPING_PENALTY)
+    squares = np.square(kept * scale - x) * np.where(kept == codes, 1, CLIPPING_PENALTY)
     return squares.reshape(BINS, 8, -1).mean(axis=1).astype(np.float32)

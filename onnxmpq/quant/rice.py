@@ -85,9 +85,8 @@ def _store_bits(graph: Builder, values: Array, bits: int) -> str:
     top = shifted(graph, graph.op("Gather", stored, row) if bits > 1 else stored, "LEFT", shift)
     if 8 % bits:  # some values go on in the next byte
         top = graph.op("Add", top, shifted(graph, graph.op("Gather", stored, spill), "RIGHT", 8 - shift))
-    unpacked = (
-        graph.op("Greater", top, np.uint8(127)) if values.dtype == bool else shifted(graph, top, "RIGHT", 8 - bits)
-    )
+    is_bit = values.dtype == bool
+    unpacked = graph.op("Greater", top, np.uint8(127)) if is_bit else shifted(graph, top, "RIGHT", 8 - bits)
     return from_runs(graph, unpacked, values)
 
 

@@ -1,8 +1,8 @@
 """Run any allocation in one session, with no new graph and no new rounding.
 
 Weights and biases are inputs of the graph, and so is the grid of each tensor that can be quantized: x becomes
-clip(round(x / step), low, high)·step, which a tiny step turns off. A tensor that a step can write as integers has one
-such grid for all its readers. float8 activations and the rounding of biases are not simulated.
+clip(round(x / scale), low, high)·scale, which a tiny scale turns off. A tensor that a step can write as integers has
+one such grid for all its readers. float8 activations and the rounding of biases are not simulated.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from onnxmpq.quant.emit import ranges_in_use
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
 
 Place = tuple[str, str]  # a tensor, and the step that reads it; no step means all its readers
-Quantizer = tuple[float, float, float, float]  # step, low, high, and the share of a row's peak that adds to the step
+Quantizer = tuple[float, float, float, float]  # scale, low, high, and the share of a row's peak added to the scale
 
 _OFF: Quantizer = (2.0**-40, -np.inf, np.inf, 0.0)
 _BY_ROW: Quantizer = (MIN_SPAN / 127, -127.0, 127.0, 1 / 127)
@@ -92,11 +92,8 @@ class Simulator:
 
     def settings(self, quantizers: Mapping[Place, Quantizer]) -> Feed:
         """...and for it to round its activations in this way, unless that is fixed."""
-        return {
-            name: np.array(value, np.float32)
-            for place, names in self._settings.items()
-            for name, value in zip(names, quantizers.get(place, _OFF), strict=True)
-        }
+        pairs = (zip(names, quantizers.get(place, _OFF), strict=True) for place, names in self._settings.items())
+        return {name: np.array(value, np.float32) for own in pairs for name, value in own}
 
     def _rounds(self, place: Place) -> bool:
         return self._fixed is None or place in self._fixed
@@ -104,14 +101,14 @@ class Simulator:
     def _rounded(self, x: str, place: Place, by_row: bool, output: str = "") -> str:
         graph = self._graph
         if self._fixed is None:
-            step, low, high, share = self._settings[place] = [graph.fresh("grid") for _ in _OFF]
+            scale, low, high, share = self._settings[place] = [graph.fresh("grid") for _ in _OFF]
         else:
-            step, low, high, share = (graph.constant(np.float32(value)) for value in self._fixed[place])
+            scale, low, high, share = (graph.constant(np.float32(value)) for value in self._fixed[place])
             by_row = self._fixed[place] == _BY_ROW
         if by_row:
-            step = graph.op("Add", step, graph.op("Mul", graph.reduce("ReduceMax", graph.op("Abs", x), [-1]), share))
-        codes = graph.op("Round", graph.op("Clip", graph.op("Div", x, step), low, high))
-        return graph.op("Mul", codes, step, output=output)
+            scale = graph.op("Add", scale, graph.op("Mul", graph.reduce("ReduceMax", graph.op("Abs", x), [-1]), share))
+        codes = graph.op("Round", graph.op("Clip", graph.op("Div", x, scale), low, high))
+        return graph.op("Mul", codes, scale, output=output)
 
 
 def _is_dense(step: Step) -> bool:

@@ -29,9 +29,8 @@ class Statistics:
     def __add__(self, other: "Statistics") -> "Statistics":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         with np.errstate(all="ignore"):
-            return Statistics(
-                low, high, self.total + other.total, self.squares + other.squares, self.count + other.count
-            )
+            total, squares = self.total + other.total, self.squares + other.squares
+            return Statistics(low, high, total, squares, self.count + other.count)
 
     @property
     def is_bounded(self) -> bool:

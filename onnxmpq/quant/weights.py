@@ -94,9 +94,8 @@ class WeightWriter:
         if grid.block:
             return graph.op("DequantizeLinear", *operands, axis=0, block_size=grid.block)
         if self._native:
-            operands.append(
-                graph.constant(np.zeros(layer.rows, _NATIVE_TYPES.get(grid.bits, encoding.codes.dtype)), "zero")
-            )
+            dtype = _NATIVE_TYPES.get(grid.bits, encoding.codes.dtype)
+            operands.append(graph.constant(np.zeros(layer.rows, dtype), "zero"))
         elif zero_point and not grid.floating:
             operands.append(graph.op("Expand", np.int8(0), ints(layer.rows)))
         return graph.op("DequantizeLinear", *operands, axis=layer.axis, output=output)

@@ -1,6 +1,6 @@
 """Learned rounding: AdaRound (Nagel et al., 2020).
 
-Each weight takes the integer below it or the one above, ŵ = step·(below + h(V)), where h is a sigmoid stretched to
+Each weight takes the integer below it or the one above, ŵ = scale·(below + h(V)), where h is a sigmoid stretched to
 −0.1…1.1 and cut to 0…1. Adam minimises
 
     tr(G·Δ·H·Δᵀ) + λ·Σ (1 − |2h − 1|^β),    Δ = Ŵ − W
@@ -47,7 +47,7 @@ def learn_rounding(layer: Layer, start: Encoding, sides: Sides, iterations: int)
 
     encoding = compensated(choose_scales(w, [grid], row_gains=felt)[0] if grid.coded else scales)
     allowed = (1 - SPARE) * stored_bytes(layer, grid, start.codes)
-    for _ in range(2 * grid.coded):  # a bit a weight doubles the step
+    for _ in range(2 * grid.coded):  # a bit a weight doubles the scale
         excess = 8 * (stored_bytes(layer, grid, encoding.codes) - allowed) / w.size
         encoding = compensated(storable(encoding.scales * 2**excess / (1 + 2**-8)))
     if iterations and not grid.block:
@@ -59,9 +59,9 @@ def learn_rounding(layer: Layer, start: Encoding, sides: Sides, iterations: int)
 
 def _annealed(w: Array, start: Encoding, g: Array, h: Array, iterations: int) -> Array:
     """`g` is G, or its diagonal as a column."""
-    grid, steps = start.grid, start.scales / start.scales.mean()
+    grid, relative = start.grid, start.scales / start.scales.mean()
     wanted, is_full = w / start.scales, g.shape[1] > 1
-    g = g * steps * (steps.T if is_full else steps)
+    g = g * relative * (relative.T if is_full else relative)
     g /= (diagonal := g.diagonal()[:, None].copy() if is_full else g.copy()).mean()
 
     def curved(errors: Array) -> Array:
@@ -78,6 +78,6 @@ def _annealed(w: Array, start: Encoding, g: Array, h: Array, iterations: int) ->
         if progress >= 0:
             beta = FIRST_BETA + progress * (LAST_BETA - FIRST_BETA)
             slope -= (beta * strength) * signed * np.maximum(np.abs(signed), 0.1) ** np.float32(beta - 2)
-        v.step(slope * (1 - tanh * tanh) * (np.abs(signed) < 1), TRAVEL / iterations)
+        v.update(slope * (1 - tanh * tanh) * (np.abs(signed) < 1), TRAVEL / iterations)
     learned = (below + (v.value > 0)).astype(np.int8)
     return min(start.codes, learned, key=lambda codes: np.vdot(curved(codes - wanted), codes - wanted))

@@ -54,11 +54,8 @@ def find_groups(model: Model, layers: Sequence[Layer], seen: Mapping[str, Seen])
             placed |= {reader.name for reader in group.readers}
         elif layer.is_dense:
             left_over[layer.input].append(layer)
-    return groups + [
-        Group({tensor: _channel_axis(dense[0], seen, tensor)}, dense, shiftable=False)
-        for tensor, dense in left_over.items()
-        if len(dense) == len(model.readers[tensor])
-    ]
+    unshared = {tensor: dense for tensor, dense in left_over.items() if len(dense) == len(model.readers[tensor])}
+    return groups + [Group({x: _channel_axis(own[0], seen, x)}, own, shiftable=False) for x, own in unshared.items()]
 
 
 def _channel_axis(layer: Layer, seen: Mapping[str, Seen], tensor: str) -> int:
@@ -121,8 +118,6 @@ def _linked(model: Model, seen: Mapping[str, Seen], node: NodeProto, tensor: str
         sizes, wanted = seen[other].shape, (shape[axis], math.prod(shape[axis + 1 :]))
         found = [i for i in range(1, len(sizes)) if (sizes[i], math.prod(sizes[i + 1 :])) == wanted]
         return {other: found[0]} if len(found) == 1 else None
-    rectifies = kind in ("Relu", "LeakyRelu")
+    commutes = kind in ("Relu", "LeakyRelu", "Add") or (kind in _POOLS and axis == 1)
     same = all(len(seen[x].shape) == len(shape) and seen[x].shape[axis] == shape[axis] for x in ends)
-    return (
-        dict.fromkeys(ends, axis) if same and (rectifies or kind == "Add" or (kind in _POOLS and axis == 1)) else None
-    )
+    return dict.fromkeys(ends, axis) if same and commutes else None

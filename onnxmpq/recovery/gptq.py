@@ -43,16 +43,15 @@ def round_with(factors: Factors, matrix: Array, grids: Sequence[Grid], scales: S
     by_group = (len(grids), groups, rows // groups)
     codes, shifts = np.empty((*by_group, columns), np.int8), np.empty(by_group, np.float32)
     low, high = np.array([[grid.low, grid.high] for grid in grids], np.float32).T[..., None, None]
-    blocks, restore = max(s.shape[1] for s in scales), np.argsort(order)
+    blocks = max(s.shape[1] for s in scales)
+    block_of, restore = order // (columns // blocks), np.argsort(order)
 
     # All the grids advance together, as [grids, groups, columns, rows]. Each has matrix products of its own, so that
     # its result does not depend on which others are wanted.
     for part in row_chunks(rows // groups, groups * columns, PIECE):
         w = np.repeat(matrix.reshape(groups, -1, columns)[:, part].swapaxes(1, 2)[None, :, order], len(grids), axis=0)
-        steps = [np.repeat(s.reshape(groups, -1, s.shape[1])[:, part], blocks // s.shape[1], axis=2) for s in scales]
-        rounded = _Sweep(
-            w, feedback, np.stack(steps).swapaxes(2, 3).copy(), order // (columns // blocks), low, high
-        ).codes
+        own = [np.repeat(s.reshape(groups, -1, s.shape[1])[:, part], blocks // s.shape[1], axis=2) for s in scales]
+        rounded = _Sweep(w, feedback, np.stack(own).swapaxes(2, 3).copy(), block_of, low, high).codes
         codes[:, :, part] = rounded[:, :, restore].swapaxes(2, 3)
         shifts[:, :, part] = 0 if mean is None else (mean[:, None, order] @ w)[:, :, 0]
     codes, shifts = codes.reshape(len(grids), rows, columns), shifts.reshape(len(grids), rows)
@@ -113,9 +112,9 @@ def _cholesky(groups: Array) -> Array:
 class _Sweep:
     """Rounds `w` into `codes`, and overwrites it with w − ŵ."""
 
-    def __init__(self, w: Array, feedback: Array, steps: Array, block_of: Array, low: Array, high: Array) -> None:
-        blocks = [(step, 1 / step) for step in np.split(steps, steps.shape[2], axis=2)]
-        self.w, self.feedback, self.steps = w, feedback, [blocks[block] for block in block_of.tolist()]
+    def __init__(self, w: Array, feedback: Array, scales: Array, block_of: Array, low: Array, high: Array) -> None:
+        blocks = [(scale, 1 / scale) for scale in np.split(scales, scales.shape[2], axis=2)]
+        self.w, self.feedback, self.scales = w, feedback, [blocks[block] for block in block_of.tolist()]
         self.codes, self.ends = np.empty(w.shape, np.int8), (low[..., None], high[..., None])
         self._solve(0, w.shape[2], w.copy())
 
@@ -128,14 +127,13 @@ class _Sweep:
             wanted[:, :, middle - start :] += feedback[:, middle:stop, start:middle] @ w[:, :, start:middle]
             self._solve(middle, stop, wanted[:, :, middle - start :])
             return
-        columns = (
-            np.moveaxis(x[:, :, None], 3, 0) for x in (wanted, w[:, :, start:stop], self.codes[:, :, start:stop])
-        )
+        parts = wanted, w[:, :, start:stop], self.codes[:, :, start:stop]
+        columns = (np.moveaxis(x[:, :, None], 3, 0) for x in parts)
         for k, value, error, code in zip(range(start, stop), *columns, strict=True):
-            step, reciprocal = self.steps[k]
+            scale, reciprocal = self.scales[k]
             value += feedback[:, k, None, start:k] @ w[:, :, start:k]
             value *= reciprocal
             np.minimum(np.maximum(np.rint(value, out=value), low, out=value), high, out=value)
             code[...] = value
-            value *= step
+            value *= scale
             error -= value

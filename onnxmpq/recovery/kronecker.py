@@ -104,9 +104,8 @@ class _Sums:
         mirror(self.h)
         # Variations of a sample are no new evidence of how the inputs correlate.
         count = min(self.count, math.ceil(self.available * self.share))
-        inputs = Curvature(
-            self.h / np.float32(self.weight), (self.totals[:1] / self.weight).astype(np.float32), count, None
-        )
+        mean = (self.totals[:1] / self.weight).astype(np.float32)
+        inputs = Curvature(self.h / np.float32(self.weight), mean, count, None)
         gains, trust = steadier(self.gains)
         sides = Sides(inputs, (self.totals[1] / self.count).astype(np.float32), gains, None)
         if self.g is None or not self.g.any():

@@ -42,9 +42,7 @@ def choose_transform(group: Group, statistics: Mapping[str, Statistics], weight_
 
     def noise(transform: Transform) -> float:
         pairs = zip(inputs, weights, strict=True)
-        return sum(
-            _noise(seen.transformed(*transform), w * _columns(transform[1], w), weight_bits) for seen, w in pairs
-        )
+        return sum(_noise(x.transformed(*transform), w * _columns(transform[1], w), weight_bits) for x, w in pairs)
 
     candidates = []
     for alpha in ALPHAS:
@@ -64,8 +62,8 @@ def _noise(x: Statistics, w: Array, weight_bits: int) -> float:
     ends = w.max(axis=(2, 3))
     if weight_bits < 7:  # these grids clip
         ends = np.minimum(ends, 3 * np.sqrt(np.square(w).mean(axis=(2, 3))))
-    steps = np.square(ends / 2 ** (min(weight_bits, 7) - 1)).sum(axis=1)
-    return float(from_input + steps @ (x.power - x.mean**2).reshape(len(w), -1).sum(axis=1) * w.shape[3])
+    squared_scales = np.square(ends / 2 ** (min(weight_bits, 7) - 1)).sum(axis=1)
+    return float(from_input + squared_scales @ (x.power - x.mean**2).reshape(len(w), -1).sum(axis=1) * w.shape[3])
 
 
 def _by_input_channel(layer: Layer) -> Array:

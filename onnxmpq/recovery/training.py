@@ -23,19 +23,19 @@ from onnxmpq.quant.simulator import Simulator
 from onnxmpq.recovery.adam import Adam
 
 BATCH = 8
-WARM_UP = 0.05  # of the steps
+WARM_UP = 0.05  # of the updates
 # Each rate is in units of the rounding noise that the parameter stands to cancel, so that they suit any model.
 CODE_RATE, SCALE_RATE, BIAS_RATE = 0.01, 0.01, 0.01
 DECAY = 1e-3
-NOISE = 12**-0.5  # of rounding, in steps
+NOISE = 12**-0.5  # of rounding, in scales
 
 Slopes = tuple[Array, Array]  # of a layer's weights, and of its bias
 
 
-def rate_at(step: int, steps: int) -> float:
+def rate_at(update: int, updates: int) -> float:
     """A linear warm-up, then half a cosine."""
-    warm = max(WARM_UP * steps, 1)
-    return min((step + 1) / warm, 0.5 + 0.5 * math.cos(math.pi * max(step - warm, 0) / max(steps - warm, 1)))
+    warm = max(WARM_UP * updates, 1)
+    return min((update + 1) / warm, 0.5 + 0.5 * math.cos(math.pi * max(update - warm, 0) / max(updates - warm, 1)))
 
 
 class Trainer:
@@ -54,25 +54,19 @@ class Trainer:
         outputs, wanted = [output.name for output in metric.outputs], [layer.output for layer in layers]
         self._gradients = Gradients(simulator.model, example | self._weights, outputs, wanted, reads, training=True)
         values = self._gradients.run(example | self._weights, lambda y: metric.slope(y, y)).values
-        self.learners = {
-            layer: _Learner(
-                encodings[layer.store], bool(layer.bias), values[read], count_positions(layer, values[read])
-            )
-            for layer, read in zip(layers, reads, strict=True)
-            if layer.output in self._gradients.reached
-        }
+        reached = [layer for layer in layers if layer.output in self._gradients.reached]
+        self.learners = {x: _Learner(x, encodings[x.store], values[simulator.reads[x.name]]) for x in reached}
 
     def step(self, samples: Sequence[Sample], rate: float) -> None:
         found = [slopes for slopes in pmap(self._slopes, samples) if slopes]
 
         def update(layer: Layer) -> Encoding:
             weights, bias = (sum(slopes[layer][part] for slopes in found) for part in (0, 1))
-            return self.learners[layer].step(np.asarray(weights), np.asarray(bias), rate)
+            return self.learners[layer].update(np.asarray(weights), np.asarray(bias), rate)
 
         if found:
-            self.encodings = self.encodings | {
-                layer.store: new for layer, new in zip(self.learners, pmap(update, self.learners), strict=True)
-            }
+            updated = zip(self.learners, pmap(update, self.learners), strict=True)
+            self.encodings = self.encodings | {layer.store: new for layer, new in updated}
             self._weights = self._simulator.weights(self.encodings)
 
     def _slopes(self, sample: Sample) -> dict[Layer, Slopes]:
@@ -96,30 +90,26 @@ class Trainer:
 
 
 class _Learner:
-    def __init__(self, start: Encoding, has_bias: bool, example_input: Array, positions: int) -> None:
-        self.start, self.now, self.has_bias = start, start, has_bias
+    def __init__(self, layer: Layer, start: Encoding, example_input: Array) -> None:
+        self.start, self.now, self.has_bias = start, start, bool(layer.bias)
         rows, columns = start.codes.shape
-        self.offsets, self.gains, self.bias = (
-            Adam(np.zeros(shape)) for shape in ((rows, columns), start.scales.shape, rows)
-        )
+        self.offsets, self.gains, self.bias = (Adam(np.zeros(x)) for x in (start.codes.shape, start.scales.shape, rows))
         self.gain_unit = NOISE / np.sqrt(np.square(self._by_scale(start.codes), dtype=np.float32).mean(axis=2) + 1)
         power = np.square(example_input).sum() / max(example_input.size, 1)
         self.bias_unit = NOISE * start.scales.mean(axis=1) * math.sqrt(columns * power)
         for unit in self.gain_unit, self.bias_unit:
-            unit /= math.sqrt(max(positions, 1))  # their effects are alike at every position, and add up
+            unit /= math.sqrt(max(count_positions(layer, example_input), 1))  # their effects add up over positions
 
-    def step(self, weights: Array, bias: Array, rate: float) -> Encoding:
+    def update(self, weights: Array, bias: Array, rate: float) -> Encoding:
         start, decay = self.start, DECAY * rate
-        self.offsets.step(weights, CODE_RATE * rate, decay)
-        self.gains.step(self._by_scale(weights * self.now.codes).sum(axis=2), SCALE_RATE * rate * self.gain_unit, decay)
-        self.bias.step(bias, BIAS_RATE * rate * self.bias_unit, decay)
+        self.offsets.update(weights, CODE_RATE * rate, decay)
+        by_scale = self._by_scale(weights * self.now.codes).sum(axis=2)
+        self.gains.update(by_scale, SCALE_RATE * rate * self.gain_unit, decay)
+        self.bias.update(bias, BIAS_RATE * rate * self.bias_unit, decay)
         shift = self.bias.value + (0 if start.bias_shift is None else start.bias_shift)
-        self.now = replace(
-            start,
-            codes=start.grid.snap(start.codes + self.offsets.value),
-            scales=(start.scales * np.exp(self.gains.value)).astype(SCALE_TYPE).astype(np.float32),
-            bias_shift=shift if self.has_bias else None,
-        )
+        codes = start.grid.snap(start.codes + self.offsets.value)
+        scales = (start.scales * np.exp(self.gains.value)).astype(SCALE_TYPE).astype(np.float32)
+        self.now = replace(start, codes=codes, scales=scales, bias_shift=shift if self.has_bias else None)
         return self.now
 
     def _by_scale(self, matrix: Array) -> Array:

@@ -7,14 +7,14 @@ import numpy as np
 
 from onnxmpq.formats import Array
 
-HIDDEN = (64, 64)
-ACTOR_RATE, CRITIC_RATE = 1e-4, 1e-3
-TRACKING = 0.01  # how fast the target networks follow
-BATCH = 64
+HIDDEN = (64, 64)  # far narrower than the paper's, as a state is only ten numbers
+ACTOR_RATE, CRITIC_RATE = 1e-4, 1e-3  # the paper's
+TRACKING = 0.01  # how fast the target networks follow: slowly enough to hold still within an episode
+BATCH = 64  # the paper's
 
 
 class Network:
-    """A multilayer perceptron with ReLU and one output, trained by Adam."""
+    """A multilayer perceptron with ReLU and one output, trained by Adam with its usual β of 0.9 and 0.999."""
 
     def __init__(self, inputs: int, rng: np.random.Generator) -> None:
         shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in itertools.pairwise((inputs, *HIDDEN, 1))]  # bias last
@@ -22,7 +22,7 @@ class Network:
         parts = np.split(self.values, np.cumsum([rows * columns for rows, columns in shapes])[:-1])
         self._layers = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]  # views of `values`
         self._layers[-1] *= 0.01  # start with no opinion
-        self._mean, self._square, self._steps = np.zeros_like(self.values), np.zeros_like(self.values), 0
+        self._mean, self._square, self._updates = np.zeros_like(self.values), np.zeros_like(self.values), 0
         self._inputs: list[Array] = []
 
     def __call__(self, x: Array) -> Array:
@@ -41,10 +41,10 @@ class Network:
         return np.concatenate(parts[::-1]), g
 
     def descend(self, g: Array, rate: float) -> None:
-        gradient, self._steps = self.gradients(g)[0], self._steps + 1
+        gradient, self._updates = self.gradients(g)[0], self._updates + 1
         self._mean += 0.1 * (gradient - self._mean)
         self._square += 0.001 * (gradient**2 - self._square)
-        unbiased = rate * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
+        unbiased = rate * (1 - 0.999**self._updates) ** 0.5 / (1 - 0.9**self._updates)
         self.values -= unbiased * self._mean / (np.sqrt(self._square) + 1e-9)
 
 
@@ -59,7 +59,7 @@ class Agent:
         return 0.5 + 0.5 * math.tanh(self.actor(state[None])[0] / 2)
 
     def learn(self, states: Array, actions: Array, rewards: Array, following: Array, goes_on: Array) -> None:
-        """One step for each network, towards Q = reward + Q′(following, μ′(following)), with no discount."""
+        """One update for each network, towards Q = reward + Q′(following, μ′(following)), with no discount."""
         target_actor, target_critic = self._targets
         wanted = rewards + goes_on * target_critic(_joined(following, _sigmoid(target_actor(following))))
         self.critic.descend((self.critic(_joined(states, actions)) - wanted) / len(states), CRITIC_RATE)

@@ -15,16 +15,18 @@ from onnxmpq.search.moves import Repair, best_per_unit, marginal_costs
 from onnxmpq.search.problem import Evaluate, Limits, Problem, overrun, pareto_front
 
 Score = Callable[[Mapping[str, Array]], Array]  # from the totals of some genomes; less is better
-PENALTY = 1e3  # × the typical score, per share of a limit overrun
+PENALTY = 1e3  # × the typical score, per share of a limit overrun: 0.1% over costs a whole score
+BLIND_SHARE = 0.2  # of the mutations ignore regret, so that no option is out of reach
+RATES = np.geomspace(1e-8, 1e4, 400)  # prices of the resources, 7% apart, from next to free to all that counts
 
 
 @dataclass(frozen=True)
 class Settings:
-    population: int = 64
+    population: int = 64  # with the generations, some 4,000 genomes in all
     generations: int = 120
-    mutations: float = 2.5  # per child, on average
+    mutations: float = 2.5  # per child, on average: over two, as one unit's gain is paid for by another
     seeded: bool = True
-    real_every: int = 30  # generations
+    real_every: int = 30  # generations; real passes are what takes the time
     real_count: int = 3
 
 
@@ -55,10 +57,9 @@ def evolve(
 
     def mutated(genomes: Array, count: float) -> Array:
         drawn = best_per_unit(problem, regret - rng.gumbel(size=(len(genomes), len(regret))))
-        blind = problem.first + rng.integers(problem.counts, size=genomes.shape)  # so that no option is out of reach
-        return np.where(
-            rng.random(genomes.shape) < count / units, np.where(rng.random(genomes.shape) < 0.2, blind, drawn), genomes
-        )
+        blind = problem.first + rng.integers(problem.counts, size=genomes.shape)
+        mutates, is_blind = rng.random(genomes.shape) < count / units, rng.random(genomes.shape) < BLIND_SHARE
+        return np.where(mutates, np.where(is_blind, blind, drawn), genomes)
 
     def ranked(genomes: Array) -> tuple[Array, Array, Array]:
         """Best first, without repeats; with their scores, and whether each is inside the limits."""
@@ -67,11 +68,8 @@ def evolve(
         excess = overrun(totals, limits)
         if real:  # real errors, on the scale of the prices
             prices, errors = np.sum(list(real.values()), axis=0)
-            known = (
-                np.array([real.get(genome.tobytes(), (0, np.nan))[1] for genome in genomes])
-                * prices
-                / max(errors, 1e-30)
-            )
+            measured = np.array([real.get(genome.tobytes(), (0, np.nan))[1] for genome in genomes])
+            known = measured * prices / max(errors, 1e-30)
             totals["error"] = np.where(np.isnan(known), totals["error"], known)
         scores = score(totals) if score else totals[objective]
         order = np.lexsort((totals["error"], scores + PENALTY * (np.abs(scores).mean() + 1e-30) * excess))
@@ -109,7 +107,7 @@ def _regrets(problem: Problem, value: Array, repair: Repair) -> tuple[Array, Arr
     """The greedy choice at the lowest rate that keeps it inside the limits, and each option's regret at that rate."""
     resources = sum(repair.shares.values(), np.zeros_like(value))
     scale = np.abs(value[best_per_unit(problem, value)]).sum() + np.abs(value).mean() + 1e-30
-    priced = value + (scale * np.geomspace(1e-8, 1e4, 400))[:, None] * resources
+    priced = value + (scale * RATES)[:, None] * resources
     choices = best_per_unit(problem, priced)
     index = int(np.argmin(overrun(problem.totals(choices), repair.limits)))
     regret = priced[index] - priced[index][choices[index]][problem.unit]

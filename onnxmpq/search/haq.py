@@ -1,7 +1,7 @@
 """HAQ (Wang et al., 2019): an agent walks the layers and sets each one's weight and activation widths.
 
 Each episode's policy is clipped to the budget with the target's costs, so that the reward can speak of the objective
-alone. Every step of an episode earns that one reward, less a running mean of the earlier ones.
+alone. Every turn of an episode earns that one reward, less a running mean of the earlier ones.
 """
 
 import math
@@ -16,12 +16,13 @@ from onnxmpq.search.ddpg import BATCH, Agent
 from onnxmpq.search.moves import Repair, best_per_unit, marginal_costs
 from onnxmpq.search.problem import Evaluate, Limits, Problem, overrun
 
-EPISODES, WARM_UP = 600, 20
-NOISE, NOISE_DECAY = 0.5, 0.99
-BASELINE_RATE = 0.1
-UPDATES = 6  # per episode
-MEMORY = 200  # episodes
-PENALTY = 10
+EPISODES, WARM_UP = 600, 20  # the second are random, so that the critic has something to learn from
+NOISE, NOISE_DECAY = 0.5, 0.99  # the paper's: half the range of actions at first, and almost none by the end
+BASELINE_RATE = 0.1  # a reward is set against those of about the last ten episodes
+UPDATES = 6  # per episode; they take most of its time
+MEMORY = 200  # episodes; older rewards were set against a baseline that has since moved
+PENALTY = 10  # in log(objective), for a whole limit overrun: more than any policy gains by it
+LAYER_WEIGHT, TIE_BREAK = 1e3, 1e-3  # a layer's weight width outranks all else, and cost only parts equal widths
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,18 +57,18 @@ def search(
     states = _observations(layers.features)
     widths = [np.unique(layers.bits[problem.unit == unit, kind]) for unit in layers.units for kind in (0, 1)]
     leader = np.maximum(np.searchsorted(layers.units, problem.unit, side="right") - 1, 0)
-    counts = np.column_stack([np.isin(problem.unit, layers.units) * 1e3, np.ones(len(problem.unit))])
+    counts = np.column_stack([np.isin(problem.unit, layers.units) * LAYER_WEIGHT, np.ones(len(problem.unit))])
     agent, best, least, baseline = Agent(states.shape[1], rng), None, np.inf, 0.0
     actions, rewards = np.zeros((episodes, len(states))), np.zeros(episodes)
 
     for episode in range(episodes):
         noise = NOISE * NOISE_DECAY ** max(episode - warm_up, 0)
-        for step, chance in enumerate(rng.random(len(states))):
-            states[step, -1] = actions[episode, step - 1] if step else 0
-            actions[episode, step] = chance if episode < warm_up else _truncated(agent.act(states[step]), noise, chance)
+        for turn, chance in enumerate(rng.random(len(states))):
+            states[turn, -1] = actions[episode, turn - 1] if turn else 0
+            actions[episode, turn] = chance if episode < warm_up else _truncated(agent.act(states[turn]), noise, chance)
         wanted = np.array([width(*pair) for pair in zip(actions[episode], widths, strict=True)]).reshape(-1, 2)
         distance = (np.abs(layers.bits - wanted[leader]) * counts).sum(axis=1)
-        choice = clip(best_per_unit(problem, distance + 1e-3 * _rank(marginal[objective]))[None])[0]
+        choice = clip(best_per_unit(problem, distance + TIE_BREAK * _rank(marginal[objective]))[None])[0]
 
         totals = problem.totals(choice)
         excess = float(overrun(totals, limits))
@@ -85,7 +86,7 @@ def search(
 
 
 def _observations(features: Array) -> Array:
-    """The paper's ten numbers for each of a layer's two steps, in [0, 1]. The last is the previous action."""
+    """The paper's ten numbers for each of a layer's two turns, in [0, 1]. The last is the previous action."""
     table = np.column_stack([np.arange(len(features)), np.log1p(features)])
     table = (table - table.min(axis=0)) / np.maximum(np.ptp(table, axis=0), 1e-9)
     return np.column_stack([np.repeat(table, 2, axis=0), np.tile([1, 0], len(table)), np.zeros(2 * len(table))])
@@ -93,10 +94,10 @@ def _observations(features: Array) -> Array:
 
 def _replay(agent: Agent, states: Array, actions: Array, rewards: Array) -> None:
     for _ in range(UPDATES):
-        episode, step = agent.rng.integers(actions.shape, size=(BATCH, 2)).T
-        now, following = states[step], states[(step + 1) % len(states)]
-        now[:, -1], following[:, -1] = actions[episode, step - 1] * (step > 0), actions[episode, step]
-        agent.learn(now, actions[episode, step], rewards[episode], following, step + 1 < len(states))
+        episode, turn = agent.rng.integers(actions.shape, size=(BATCH, 2)).T
+        now, following = states[turn], states[(turn + 1) % len(states)]
+        now[:, -1], following[:, -1] = actions[episode, turn - 1] * (turn > 0), actions[episode, turn]
+        agent.learn(now, actions[episode, turn], rewards[episode], following, turn + 1 < len(states))
 
 
 def _truncated(mean: float, deviation: float, chance: float) -> float:

@@ -9,10 +9,12 @@ import highspy
 import numpy as np
 
 from onnxmpq.formats import Array
-from onnxmpq.search.problem import Limits, Problem
+from onnxmpq.search.problem import TOLERANCE, Limits, Problem
 
-MAX_NODES, PATIENT_NODES = 300, 100_000  # a count and not a time, so that runs repeat
-ROW_SCALE = 1e3
+MAX_NODES = 300  # a count and not a time, so that runs repeat
+PATIENT_NODES = 100_000  # if those found nothing, which does not show that there is no answer
+ROW_SCALE = 1e3  # lifts a row far above the solver's absolute tolerance of 1e-6
+MAX_COST = 1e13  # HiGHS takes much larger ones for infinite
 
 Row = tuple[Mapping[int, float], float, float]  # coefficients, and the least and the most that their sum may be
 
@@ -31,7 +33,7 @@ def solve(
     # Errors span many decades and the solver's tolerances are absolute, so each row is scaled to its own slack.
     for name, limit in limits.items():
         extra, floor = _above_cheapest(problem, name)
-        slack = limit - floor + 1e-9 * abs(limit)
+        slack = limit - floor + TOLERANCE * abs(limit)
         if slack < 0:
             return None
         allowed[extra > slack] = 0
@@ -45,7 +47,7 @@ def solve(
     for option, value in (settings | {"mip_rel_gap": gap}).items():
         solver.setOptionValue(option, value)
     solver.addVars(len(allowed), np.zeros(len(allowed)), allowed)
-    solver.changeColsCost(len(allowed), everyone, np.minimum(extra / unit, 1e13))
+    solver.changeColsCost(len(allowed), everyone, np.minimum(extra / unit, MAX_COST))
     solver.changeObjectiveOffset(floor / unit)
     solver.changeColsIntegrality(options, everyone[:options], np.ones(options, np.uint8))
     for terms, low, high in rows:
@@ -54,9 +56,7 @@ def solve(
         solver.setSolution(options, everyone[:options], np.isin(everyone[:options], start).astype(float))
     solver.run()
     if not _has_answer(solver) and solver.getModelStatus() == highspy.HighsModelStatus.kSolutionLimit:
-        solver.setOptionValue(
-            "mip_max_nodes", PATIENT_NODES
-        )  # to run out of nodes does not show that there is no answer
+        solver.setOptionValue("mip_max_nodes", PATIENT_NODES)
         solver.setOptionValue("mip_max_improving_sols", 1)
         solver.run()
     if not _has_answer(solver):

@@ -30,6 +30,5 @@ class Index:
 def never_rising(values: Sequence[float]) -> Array:
     """The nearest such curve in squared error, by isotonic regression's min-max formula."""
     places = range(len(values))
-    return np.array(
-        [min(max(np.mean(values[a : b + 1]) for b in places[i:]) for a in places[: i + 1]) for i in places], float
-    )
+    curve = [min(max(np.mean(values[a : b + 1]) for b in places[i:]) for a in places[: i + 1]) for i in places]
+    return np.array(curve, float)

@@ -5,7 +5,9 @@ import numpy as np
 from onnxmpq.formats import Array
 from onnxmpq.search.problem import Limits, Problem, overrun
 
-MAX_PASSES = 40
+MAX_PASSES = 40  # enough for every unit to move a dozen times
+MOVE_ONE_IN = 3  # units at most in a pass, since each move opens another that may be better
+RATES = 1e-2, 1e3  # λ, × the typical error per cost: from hardly minding the cost to minding nothing else
 
 
 def marginal_costs(problem: Problem) -> dict[str, Array]:
@@ -31,7 +33,7 @@ def trade_offs(problem: Problem, cost: str, count: int = 32) -> Array:
         return problem.first[None]
     marginal = marginal_costs(problem)
     scale = max(np.median(np.abs(marginal["error"])), 1e-12) / max(np.median(marginal[cost]), 1e-12)
-    rates = scale * np.geomspace(1e-2, 1e3, count)[:, None]
+    rates = scale * np.geomspace(*RATES, count)[:, None]
     return problem.tied(best_per_unit(problem, marginal["error"] + rates * marginal[cost]))
 
 
@@ -52,19 +54,16 @@ class Repair:
             if not (rows := np.flatnonzero(excess > 0)).size:
                 break
             held = choices[rows][:, problem.unit]  # for each option, the one that it would replace
-            saving = sum(
-                (totals[q][rows, None] > self.limits[q]) * (share[held] - share) for q, share in self.shares.items()
-            )
+            over = {name: totals[name][rows, None] > limit for name, limit in self.limits.items()}
+            saving = sum(over[name] * (share[held] - share) for name, share in self.shares.items())
             with np.errstate(divide="ignore", invalid="ignore"):
                 rate = np.where(saving > 1e-12, (self.value - self.value[held]) / saving, np.inf)
             moves = best_per_unit(problem, rate)
             rates, savings = (np.take_along_axis(x, moves, axis=1) for x in (rate, saving))
-            # Take the best third of the moves at most, since each opens another, and stop once they save enough.
-            order = np.argsort(rates, axis=1)
+            order = np.argsort(rates, axis=1)  # take the best moves, until they save enough
             ordered = np.take_along_axis(savings, order, axis=1)
-            wanted = (np.cumsum(ordered, axis=1) - ordered < excess[rows, None]) & (
-                np.arange(len(order[0])) <= len(order[0]) // 3
-            )
+            among_best = np.arange(len(order[0])) <= len(order[0]) // MOVE_ONE_IN
+            wanted = (np.cumsum(ordered, axis=1) - ordered < excess[rows, None]) & among_best
             taken = np.take_along_axis(wanted, np.argsort(order, axis=1), axis=1) & np.isfinite(rates)
             if not taken.any():
                 break

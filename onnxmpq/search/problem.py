@@ -11,6 +11,7 @@ from onnxmpq.formats import Array
 
 Limits = Mapping[str, float]  # by quantity
 Evaluate = Callable[[Array], float]  # a choice's error, from real forward passes
+TOLERANCE = 1e-9  # of a limit: sums in another order differ in their last bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,18 +76,14 @@ class Problem:
         charges = [charge for charge in self.charges if charge.clauses]
         clauses = [clause for charge in charges for clause in charge.clauses]
         members = [[len(self.unit), *itertools.chain(*clause)] for clause in clauses]
-        return (
-            np.concatenate(members),
-            _starts(members),
-            np.array([len(clause) for clause in clauses]),
-            _starts([charge.clauses for charge in charges]),
-            {name: np.array([charge.costs.get(name, 0.0) for charge in charges]) for name in self.costs},
-        )
+        needed = np.array([len(clause) for clause in clauses])
+        prices = {name: np.array([charge.costs.get(name, 0.0) for charge in charges]) for name in self.costs}
+        return np.concatenate(members), _starts(members), needed, _starts([x.clauses for x in charges]), prices
 
 
 def overrun(totals: Mapping[str, Array], limits: Limits) -> Array:
     """How far each choice is outside its limits, as a sum of shares of them. 0 if it is inside."""
-    shares = [np.maximum(totals[name] - limit * (1 + 1e-9), 0) / (abs(limit) or 1) for name, limit in limits.items()]
+    shares = [np.maximum(totals[q] - limit * (1 + TOLERANCE), 0) / (abs(limit) or 1) for q, limit in limits.items()]
     return sum(shares, np.zeros_like(totals["error"]))
 
 

@@ -46,11 +46,8 @@ class _Match:
 def attribute(
     model: Model, layers: Sequence[Layer], other: Model, metric: Metric, samples: Sequence[Sample]
 ) -> list[Entry]:
-    ends = {
-        step.tensors[-1]: step.layer
-        for step in find_steps(model, layers, "inputs", ())
-        if step.layer and step.layer.input
-    }
+    steps = find_steps(model, layers, "inputs", ())
+    ends = {step.tensors[-1]: step.layer for step in steps if step.layer and step.layer.input}
     example = min((sample.feed for sample in samples), key=lambda feed: sum(not x.size for x in feed.values()))
     if not (matches := _matches(model, ends, other, example) if ends else {}):
         return []
@@ -96,11 +93,8 @@ def _matches(model: Model, ends: Mapping[str, Layer], other: Model, feed: Feed) 
         with np.errstate(all="ignore"):
             scored = [(*_distance(x, y, _Match(tensor)), y) for tensor, y in by_shape[x.shape]]
             distance, match, y = min(scored, key=lambda entry: entry[0], default=(np.inf, None, x))
-            if (
-                match
-                and distance < np.inf
-                and not _is_rescaled(x, match.gain * y + match.offset, ends[name].channel_axis)
-            ):
+            axis = ends[name].channel_axis
+            if match and distance < np.inf and not _is_rescaled(x, match.gain * y + match.offset, axis):
                 found[name] = match
     return found
 

@@ -63,11 +63,9 @@ def price_by_gradient(
         return RangeHistogram(ranges[site[0]], sums).price(site[1], fixed.get(site))
 
     best = dict(zip(sites, pmap(cheapest, sites), strict=True))
+    means = {name: np.sum([part.weights[name] for part in parts], axis=0) / count for name in stores}
     return Prices(
-        {
-            name: store.prices(np.sum([part.weights[name] for part in parts], axis=0) / count)
-            for name, store in stores.items()
-        },
+        {name: store.prices(means[name]) for name, store in stores.items()},
         {site: range_ for site, (range_, _) in best.items()},
         {site: price for site, (_, price) in best.items()},
         {name: sum(part.dynamic[name] for part in parts) / count for name in dynamic},
@@ -88,11 +86,8 @@ def _sums(
     dynamic: Collection[str],
     job: tuple[int, Sequence[Sample]],
 ) -> _Sums:
-    sums = _Sums(
-        {name: np.zeros(len(store.encodings)) for name, store in stores.items()},
-        {name: RangeHistogram(range_) for name, range_ in ranges.items()},
-        dict.fromkeys(dynamic, 0.0),
-    )
+    weights = {name: np.zeros(len(store.encodings)) for name, store in stores.items()}
+    sums = _Sums(weights, {name: RangeHistogram(seen) for name, seen in ranges.items()}, dict.fromkeys(dynamic, 0.0))
 
     def add_store(name: str, bundle: list[Pass]) -> None:
         sums.weights[name] += stores[name].costs(bundle)

@@ -61,11 +61,12 @@ def price_by_measuring(
         values = {x.weight: np.ascontiguousarray(x.laid_out(encoding.values()), x.array.dtype) for x in sharers}
         return lambda _: values
 
+    def activations(name: str, rounded: Callable[[Array], Array]) -> Change:
+        return lambda values: {name: rounded(values[name])}
+
     prices, stores = Prices(ranges=dict(ranges)), by_store(layers)
-    jobs = [
-        *((True, name) for name in encodings),
-        *((False, name) for name in dict.fromkeys([*(name for name, _ in ranges), *dynamic])),
-    ]
+    tensors = dict.fromkeys([*(name for name, _ in ranges), *dynamic])
+    jobs = [(True, name) for name in encodings] + [(False, name) for name in tensors]
     for is_store, name in track(jobs, "Measuring layers", len(jobs)) if jobs else ():
         if is_store:
             changes = [weights(stores[name], encoding) for encoding in encodings[name]]
@@ -75,12 +76,8 @@ def price_by_measuring(
         sites = [site for site in ranges if site[0] == name]
         roundings: list[Callable[[Array], Array]] = [partial(ranges[site].rounded, levels=site[1]) for site in sites]
         roundings += [rounded_by_row] if name in dynamic else []
-        errors = measure([name], [partial(_rounding, name, rounded) for rounded in roundings])
+        errors = measure([name], [activations(name, rounded) for rounded in roundings])
         prices.static.update(zip(sites, errors, strict=False))
         if name in dynamic:
             prices.dynamic[name] = errors[-1]
     return prices
-
-
-def _rounding(name: str, rounded: Callable[[Array], Array], values: Feed) -> Feed:
-    return {name: rounded(values[name])}

@@ -14,6 +14,4 @@ class Prices:
     dynamic: dict[str, float] = field(default_factory=dict)  # by tensor
 
     def __or__(self, other: "Prices") -> "Prices":
-        return Prices(
-            *(getattr(self, name) | getattr(other, name) for name in ("weights", "ranges", "static", "dynamic"))
-        )
+        return Prices(**{name: own | vars(other)[name] for name, own in vars(self).items()})

@@ -63,7 +63,7 @@ def test_gains_count_only_as_far_as_two_halves_agree():
 
 
 def test_adamw_takes_a_first_step_of_its_rate_and_the_schedule_rises_then_falls():
-    (adam := Adam(np.ones(2))).step(np.array([1e-4, -50]), 0.1, decay=0.5)
+    (adam := Adam(np.ones(2))).update(np.array([1e-4, -50]), 0.1, decay=0.5)
     np.testing.assert_allclose(adam.value, [0.4, 0.6], rtol=1e-5)
     assert [rate_at(step, 200) for step in (0, 9, 105, 200)] == pytest.approx([0.1, 1, 0.5, 0])
 
