@@ -12,7 +12,6 @@ from onnxmpq.commands.sweep import sweep as run_sweep
 from onnxmpq.data.dataset import Data
 from onnxmpq.errors import InputError
 from onnxmpq.goals import Goals
-from onnxmpq.hardware.schema import Tabled
 from onnxmpq.hardware.target import load_target
 from onnxmpq.names import named_after
 from onnxmpq.options import WIDTHS, CompareOptions, DiagnoseOptions, PathLike, SweepOptions, TargetOptions, read
@@ -75,7 +74,7 @@ def profile(models: Sequence[ModelLike], out: PathLike, **options: Unpack[Target
         raise InputError(
             "Profiling takes one or more models, and writes a target file. Give --out a name that ends in .toml."
         )
-    if path.exists() and not (isinstance(costs := load_target(path).costs, Tabled) and costs.timings):
+    if path.exists() and not ((costs := load_target(path).costs).source == "table" and costs.timings):
         raise InputError(f"{path} is not from an earlier profile, and would be replaced. Choose another --out.")
     with scratch_folder(path.parent) as scratch:
         name = named_after(path)

@@ -22,7 +22,7 @@ def factors(layer: Layer, x: Array, g: Array) -> tuple[Array, Array]:
     if not (x.size and g.size):
         shapes = (layer.groups, layer.rows // layer.groups, 0), (layer.groups, 0, layer.columns)
         return np.zeros(shapes[0], g.dtype), np.zeros(shapes[1], x.dtype)
-    if layer.kind == "dense":
+    if layer.is_dense:
         g, x = g.reshape(-1, g.shape[-1]), x.reshape(-1, x.shape[-1])
         felt = g.any(axis=1)  # padding has no gradient, and is often most of a text
         return (g.T[None], x[None]) if felt.all() else (g[felt].T[None], x[felt][None])
@@ -71,7 +71,7 @@ def _padded(x: Array, before: Sequence[int], sizes: Sequence[int]) -> Array:
 def count_positions(layer: Layer, x: Array) -> int:
     if not x.size:
         return 0
-    return x.size // layer.columns if layer.kind == "dense" else math.prod(_output_shape(layer, x)) // layer.rows
+    return x.size // layer.columns if layer.is_dense else math.prod(_output_shape(layer, x)) // layer.rows
 
 
 def _output_shape(layer: Layer, x: Array) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ def _output_shape(layer: Layer, x: Array) -> tuple[int, ...]:
 
 def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
     """x at some of the output's positions, as [groups, positions, columns]."""
-    if layer.kind == "dense":
+    if layer.is_dense:
         return x.reshape(1, -1, x.shape[-1])[:, positions]
     output_shape = _output_shape(layer, x)
     batch, *place = np.unravel_index(positions, (output_shape[0], *output_shape[2:]))
@@ -94,16 +94,12 @@ def input_rows(layer: Layer, x: Array, positions: Array) -> Array:
     return values.reshape(layer.groups, -1, *places.shape).swapaxes(1, 2).reshape(layer.groups, len(positions), -1)
 
 
-def _windows(layer: Layer, wide: Array, narrow_shape: tuple[int, ...]) -> Array:
-    """A view [batch, channel, *position, *kernel]."""
-    window = Window.of(layer.node, layer.array.shape[2:], wide.shape[2:], narrow_shape[2:])
-    pads = [(0, 0), (0, 0), *zip(window.before, np.maximum(window.after, 0), strict=True)]
-    views = sliding_window_view(np.pad(wide, pads) if np.any(pads) else wide, window.spans, tuple(range(2, wide.ndim)))
-    places = (slice(0, size * stride, stride) for size, stride in zip(narrow_shape[2:], window.strides, strict=True))
-    return views[:, :, *places, *(slice(None, None, dilation) for dilation in window.dilations)]
-
-
 def _windowed(layer: Layer, wide: Array, narrow: Array) -> tuple[Array, Array]:
     n, groups, positions = wide.ndim - 2, attributes(layer.node).get("group", 1), narrow.size // narrow.shape[1]
-    patches = _windows(layer, wide, narrow.shape).transpose(1, *range(2 + n, 2 + 2 * n), 0, *range(2, 2 + n))
+    window = Window.of(layer.node, layer.array.shape[2:], wide.shape[2:], narrow.shape[2:])
+    pads = [(0, 0), (0, 0), *zip(window.before, np.maximum(window.after, 0), strict=True)]
+    views = sliding_window_view(np.pad(wide, pads) if np.any(pads) else wide, window.spans, tuple(range(2, wide.ndim)))
+    places = (slice(0, size * stride, stride) for size, stride in zip(narrow.shape[2:], window.strides, strict=True))
+    views = views[:, :, *places, *(slice(None, None, dilation) for dilation in window.dilations)]
+    patches = views.transpose(1, *range(2 + n, 2 + 2 * n), 0, *range(2, 2 + n))  # channel, *kernel, batch, *position
     return narrow.swapaxes(0, 1).reshape(groups, -1, positions), patches.reshape(groups, -1, positions).swapaxes(1, 2)

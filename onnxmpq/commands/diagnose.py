@@ -25,7 +25,7 @@ from onnxmpq.sensitivity.calibration import calibrate
 def diagnose(given: ModelAndData, method: str, metric: str | None, bits: Collection[int]) -> dict[str, Any]:
     start, layers = time.perf_counter(), given.layers
     given = replace(given, metric=_metric(given, metric))
-    axes = {layer.input: layer.channel_axis for layer in layers if layer.kind in ("conv", "depthwise", "dense")}
+    axes = {layer.input: layer.channel_axis for layer in layers if layer.multiplies}
     (statistics,) = calibrate(steadied(given.model), axes, given.samples.tune)
     usable = [layer for layer in layers if np.isfinite(layer.reach)]
     grids = {layer.store: {Grid(width) for width in bits} for layer in usable}

@@ -9,13 +9,12 @@ from onnxmpq.costs.profiled import timings_of
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT
 from onnxmpq.graph.chance import steadied
-from onnxmpq.graph.layers import find_layers
 from onnxmpq.graph.load import Source
-from onnxmpq.graph.normalise import normalise
 from onnxmpq.graph.package import Package, Shapes
-from onnxmpq.hardware.schema import Measured, ProfiledOperator, Tabled
+from onnxmpq.hardware.schema import ProfiledOperator, Tabled
 from onnxmpq.hardware.target import Target
-from onnxmpq.hardware.work import workload
+from onnxmpq.ops import find_layers, workload
+from onnxmpq.ops.normalise import normalise
 from onnxmpq.prepare.calibration import steps_on
 from onnxmpq.problem.allowed import everything
 from onnxmpq.problem.deployment import Deployment
@@ -43,16 +42,8 @@ def inspect(package: Package, target: Target) -> dict[str, Any]:
                 if format_ in (*deployment.allowed[step.name], FLOAT):
                     costs[str(format_)] = {"energy_mj": None, **cost, "bytes": size}
             macs = deployment.work.steps[step.name].macs
-            layers.append(
-                {
-                    "name": layer.name,
-                    "op": layer.op,
-                    "kind": layer.kind,
-                    "params": layer.array.size,
-                    "macs": macs,
-                    "costs": costs,
-                }
-            )
+            facts = {"name": layer.name, "op": layer.op, "kind": layer.kind, "params": layer.array.size}
+            layers.append(facts | {"macs": macs, "costs": costs})
     return document(
         {
             "target": target.name,
@@ -66,7 +57,7 @@ def inspect(package: Package, target: Target) -> dict[str, Any]:
 
 def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str) -> Target:
     """`target`, with its measurements on this machine written down as a table."""
-    if not isinstance(target.costs, Measured):
+    if target.costs.source != "measured":
         raise InputError(
             f"The target {target.name} is not measured, so it cannot be profiled. Start from cpu or openvino."
         )
@@ -79,9 +70,8 @@ def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str
         unused -= set(source.model.inputs)
     if unused:
         raise InputError(f"--shape names {min(unused)!r}, which is no input of these models. Correct the name.")
-    how = target.costs.engine if target.costs.engine == "openvino" else target.costs.provider
-    description = (
-        f"{platform.system()} on {platform.machine()}, profiled with {how} on {target.costs.threads} thread(s)."
-    )
+    how = target.costs.provider if target.costs.engine == "onnxruntime" else target.costs.engine
+    machine = f"{platform.system()} on {platform.machine()}"
+    description = f"{machine}, profiled with {how} on {target.costs.threads} thread(s)."
     changes = {"name": name, "description": description, "costs": Tabled(source="table", timings=timings)}
     return target.model_copy(update=changes)

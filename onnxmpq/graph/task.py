@@ -20,7 +20,7 @@ def infer_task(model: Model, layers: list[Layer], output: str, shape: tuple[int,
     """The task that a float output of this shape serves; "tensor" unless the graph makes another plain."""
     source = origin(model, output)
     maker = op(model.producer.get(source))
-    tables = [layer.rows for layer in layers if layer.kind == "embedding" and layer.rows > layer.array.shape[1]]
+    tables = [layer.rows for layer in layers if layer.looks_up and layer.rows > layer.array.shape[1]]
     clues = {
         "rows": len(shape) == 2 and shape[-1] >= 2,
         "tokens": len(shape) == 3 and shape[-1] in tables,

@@ -77,7 +77,7 @@ def memory_estimate(pricing: Pricing, deployment: Deployment, built: Built) -> M
 
 
 def _bits_in_memory(layer: Layer, format_: Format, target: Target) -> float:
-    if format_.is_float or (target.runs_as(format_).is_float and layer.kind != "embedding"):
+    if format_.is_float or (target.runs_as(format_).is_float and not layer.looks_up):
         return 8 * layer.array.itemsize
     return format_.weight_bits if target.runs_as(format_) == format_ else 8
 
@@ -99,12 +99,10 @@ def _reason(layer: Layer, format_: Format, pricing: Pricing, deployment: Deploym
         reasons.append(
             f"{before / after:.1f}× the float kernel's speed" if is_resolved else "its time is too short to resolve"
         )
-    elif layer.kind in ("embedding", "other"):
-        reasons.append(
-            "a look-up computes nothing"
-            if layer.kind == "embedding"
-            else "no integer kernel suits this use of its weights"
-        )
+    elif layer.looks_up:
+        reasons.append("a look-up computes nothing")
+    elif layer.is_stored:
+        reasons.append("no integer kernel suits this use of its weights")
     elif (seen := pricing.base.statistics.get(layer.input)) and not seen.is_bounded:
         reasons.append("its input holds a mask, or is always empty")
     elif not kernels:

@@ -76,7 +76,7 @@ def compensation_flops(layers: Sequence[Layer], grids: int) -> float:
 
 
 def _is_fitted(sharers: Sequence[Layer]) -> bool:
-    return all(layer.kind != "other" and layer.columns <= MAX_COLUMNS for layer in sharers)
+    return all(not layer.is_stored and layer.columns <= MAX_COLUMNS for layer in sharers)
 
 
 def in_parts(sizes: Mapping[T, int]) -> Iterator[list[T]]:
@@ -124,9 +124,9 @@ def _rounded(
 def _input_moments(layer: Layer, base: Calibrated) -> tuple[Array | None, Array | None]:
     """Of what each column multiplies: the mean square, and the mean by group. None where they are not known."""
     seen = base.statistics.get(layer.input)
-    if layer.kind not in ("conv", "depthwise", "dense") or not seen or not seen.is_bounded:
+    if not layer.multiplies or not seen or not seen.is_bounded:
         return None, None
-    channels = layer.array.shape[layer.kind != "dense"] * layer.groups
+    channels = layer.array.shape[layer.convolves] * layer.groups
     if len(seen.power) != channels:
         return None, None
     power, mean = (np.repeat(x, layer.columns * layer.groups // channels) for x in (seen.power, seen.mean))

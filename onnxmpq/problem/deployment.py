@@ -8,7 +8,8 @@ from onnxmpq.backends import Backend
 from onnxmpq.costs.costs import AllowedFormats, Costs
 from onnxmpq.formats import Feed
 from onnxmpq.graph.steps import Step
-from onnxmpq.hardware.work import Workload, workload
+from onnxmpq.hardware.work import Workload
+from onnxmpq.ops import workload
 from onnxmpq.prepare.calibration import Calibrated, steps_on
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.problem.allowed import everything, feasible, worthwhile

@@ -88,7 +88,7 @@ class _Sums:
             positions = np.arange(count_positions(layer, x))
             if g is not None:
                 g = np.moveaxis(g, layer.channel_axis, -1).reshape(-1, layer.rows)
-                positions = positions[g.any(axis=1)] if layer.kind == "dense" else positions
+                positions = positions[g.any(axis=1)] if layer.is_dense else positions
             self.available += len(positions)
             if len(positions := np.sort(self._rng.permutation(positions)[: self._per_draw])):
                 rows = np.zeros((len(positions), 0), np.float32) if g is None else g[positions]
@@ -104,9 +104,8 @@ class _Sums:
         mirror(self.h)
         # Variations of a sample are no new evidence of how the inputs correlate.
         count = min(self.count, math.ceil(self.available * self.share))
-        inputs = Curvature(
-            self.h / np.float32(self.weight), (self.totals[:1] / self.weight).astype(np.float32), count, None
-        )
+        mean = (self.totals[:1] / self.weight).astype(np.float32)
+        inputs = Curvature(self.h / np.float32(self.weight), mean, count, None)
         gains, trust = steadier(self.gains)
         sides = Sides(inputs, (self.totals[1] / self.count).astype(np.float32), gains, None)
         if self.g is None or not self.g.any():

@@ -5,7 +5,6 @@ from typing import Any
 
 from tabulate import tabulate
 
-from onnxmpq.hardware.schema import Modelled
 from onnxmpq.hardware.target import Target
 from onnxmpq.metrics import ERROR_NAMES
 from onnxmpq.report.wording import SOURCES, amount, plain, speed_up, table
@@ -134,7 +133,7 @@ def audit(found: Found) -> str:
 
 def targets(found: Iterable[Target]) -> str:
     def row(target: Target) -> Sequence[str]:
-        has_energy = isinstance(target.costs, Modelled) and target.costs.energy
+        has_energy = target.costs.source == "model" and target.costs.energy
         return target.name, target.costs.source, "yes" if has_energy else "no", target.description
 
     return tabulate(map(row, found), ["target", "costs", "energy", ""], maxcolwidths=[None, None, None, 80])

@@ -111,7 +111,7 @@ class Evaluator:
 
     def tie_ms(self, built: Built, timing: Timing) -> float:
         """The most that a file on the float kernels may take, to count as no slower than the float model."""
-        tables = sum(x.kind == "embedding" and not built.allocation[x.name].is_float for x in self.given.layers)
+        tables = sum(x.looks_up and not built.allocation[x.name].is_float for x in self.given.layers)
         return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS
 
     def unload(self) -> None:

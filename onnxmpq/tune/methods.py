@@ -109,19 +109,11 @@ class Methods:
     def _features(self, step: Step) -> list[float]:
         assert step.layer
         layer, work = step.layer, self.deployment.work.steps[step.name]
-        convolves = layer.kind in ("conv", "depthwise")
-        kernel = math.prod(layer.array.shape[2:]) if convolves else 1
+        kernel = math.prod(layer.array.shape[2:]) if layer.convolves else 1
         channels = layer.columns // kernel * layer.groups
-        stride = max(attributes(layer.node).get("strides", [1])) if convolves else 0
-        return [
-            channels,
-            layer.rows,
-            kernel,
-            stride,
-            work.reads / channels,
-            layer.array.size,
-            layer.kind == "depthwise",
-        ]
+        stride = max(attributes(layer.node).get("strides", [1])) if layer.convolves else 0
+        sizes = [channels, layer.rows, kernel, stride, work.reads / channels, layer.array.size]
+        return [*sizes, layer.kind == "depthwise"]
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.request.seed)

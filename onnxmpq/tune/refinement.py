@@ -142,7 +142,7 @@ class Refinement:
     def _layers(self, weights: Encodings) -> list[Layer]:
         """Those with integer weights of their own, in running order."""
         alone = [first for first, *others in by_store(self.pricing.base.layers).values() if not others]
-        able = [x for x in alone if x.kind in ("conv", "depthwise", "dense") and x.columns <= MAX_COLUMNS]
+        able = [x for x in alone if x.multiplies and x.columns <= MAX_COLUMNS]
         if not (layers := [x for x in able if x.store in weights and weights[x.store].codes.dtype == np.int8]):
             raise Declined("no convolution or dense layer has integer weights of its own")
         return layers
@@ -151,7 +151,7 @@ class Refinement:
         """Varied in the main float input, and in the token ids."""
         given = self.given
         inputs = {name: given.example[name] for name in given.model.inputs}
-        table = max((x for x in given.layers if x.kind == "embedding"), key=lambda x: x.rows, default=None)
+        table = max((x for x in given.layers if x.looks_up), key=lambda x: x.rows, default=None)
         ids = [x for x in _sources(given.model, table.input) if inputs[x].dtype.kind in "iu"] if table else []
         floats = sorted((x for x in inputs if inputs[x].dtype.kind == "f"), key=lambda x: -inputs[x].size)
         return augmented(originals, count, ids[:1] or floats[:1], seed)
