@@ -10,29 +10,7 @@ from onnxmpq.errors import InputError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from onnxmpq.api import (
-        Document,
-        Options,
-        Release,
-        Report,
-        Result,
-        UserMetric,
-        audit,
-        compare,
-        demo,
-        diagnose,
-        get_release,
-        inspect,
-        list_releases,
-        list_targets,
-        profile,
-        quantize,
-        quantize_many,
-        retire_release,
-        show_release,
-        show_target,
-        sweep,
-    )
+    from onnxmpq.api import *  # noqa: F403
 
 __all__ = [
     "Document",

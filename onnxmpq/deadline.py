@@ -28,10 +28,6 @@ class Deadline:
         return cls(time.monotonic() + seconds)
 
     @property
-    def is_set(self) -> bool:
-        return self.end < math.inf
-
-    @property
     def left(self) -> float:
         """Seconds; negative once it has passed."""
         return self.end - time.monotonic()

@@ -5,15 +5,10 @@ import re
 from pathlib import Path
 
 MODEL, CLOSEST = "model.onnx", "closest.onnx"
-REPORT, ALLOCATION, TICKET, PAGE, SUMMARY = TEXTS = (
-    "report.json",
-    "allocation.json",
-    "ticket.md",
-    "report.html",
-    "report.md",
-)
+TEXTS = "report.json", "allocation.json", "ticket.md", "report.html", "report.md"
+REPORT, ALLOCATION, TICKET, PAGE, SUMMARY = TEXTS
 MANIFEST = "release.json"
-MAX_LENGTH = 100
+SAFE_NAME, MAX_LENGTH = r"^\w[\w.+-]*$", 100
 
 
 def named_after(file: Path) -> str:

@@ -82,7 +82,11 @@ def _counting(help: str, least: int = 0, default: int | None = None) -> Option:
 
 
 def _budget(quantity: Quantity) -> Option:
-    return Option(quantity.help, f"{quantity.example}|60%", typed=partial(_with_unit, "B"))
+    return Option(
+        f"Budget for {'the written files' if quantity.of_files else 'one run'}.",
+        f"{quantity.example}|60%",
+        typed=partial(_with_unit, "B"),
+    )
 
 
 DATA = Option("Unlabelled inputs: an .npz or .npy, a text file, or a folder of feeds, photos or texts.", "PATH")

@@ -12,14 +12,13 @@ ERROR_TIE = 0.02
 class Quantity:
     name: str  # its key in costs and reports, with its unit
     word: str  # in --max-WORD and --minimize WORD
-    help: str
     example: str
     least: str  # "the {least} that can be reached"
     typed_units: Mapping[str, float]  # in lower case
     shown_units: Mapping[str, float]  # the largest first
-    digits: int  # that are shown
     tie: float  # two files that are closer than this share count as equal, and the next criterion decides
     slack: float  # more of a budget than this share left unspent is worth another search
+    digits: int = 3  # that are shown
     # For one that follows the stored weights, and is read off the written files. The others come from the back end.
     of_files: Callable[[Collection[Path]], int] | None = None
 
@@ -40,7 +39,6 @@ def _metric_units(unit: str) -> dict[str, float]:
 SIZE = Quantity(
     "bytes",
     "size",
-    help="Budget for the written files.",
     example="6MB",
     least="smallest size",
     typed_units={"b": 1}
@@ -58,24 +56,20 @@ SIZE = Quantity(
 LATENCY = Quantity(
     "latency_ms",
     "latency",
-    help="Budget for one run.",
     example="4ms",
     least="least latency",
     typed_units=_metric_units("s"),
     shown_units={"ms": 1},
-    digits=3,
     tie=0.015,
     slack=0.04,  # about what a timing is sure to
 )
 ENERGY = Quantity(
     "energy_mj",
     "energy",
-    help="Budget for one run.",
     example="3mJ",
     least="least energy",
     typed_units=_metric_units("j"),
     shown_units={"mJ": 1},
-    digits=3,
     tie=0.005,
     slack=1.0,  # it is only ever predicted, so no file can show that there is room
 )

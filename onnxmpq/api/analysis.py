@@ -47,10 +47,8 @@ def diagnose(model: ModelLike, data: Data, **options: Unpack[DiagnoseOptions]) -
 def sweep(model: ModelLike, data: Data, **options: Unpack[SweepOptions]) -> Document:
     """Every uniform width beside the mixed Pareto front, with QuIDE's index and the knee."""
     asked = read(SweepOptions, options)
-    targets, goals = (
-        [load_target(asked.target, asked.provider, asked.threads)],
-        Goals(minimize="error", rewards_size=True),
-    )
+    targets = [load_target(asked.target, asked.provider, asked.threads)]
+    goals = Goals(minimize="error", rewards_size=True)
     restrictions = Restrictions(both_storages=True)
     request = Request(targets, goals, restrictions, asked.effort, task_given=True, delta=asked.delta, seed=asked.seed)
     with scratch_folder(asked.out) as scratch, on_cluster(asked.cluster):

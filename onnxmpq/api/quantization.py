@@ -1,6 +1,5 @@
 """The main job, from its options to the files in place."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,15 +22,13 @@ from onnxmpq.prepare.given import ModelLike, open_model
 from onnxmpq.registry import Release, checked_name, default_name, open_registry, release
 from onnxmpq.report import folder, pages, verdict
 from onnxmpq.report.document import Document
-from onnxmpq.report.records import Report, document, to_json
+from onnxmpq.report.records import Report, to_json
 from onnxmpq.report.text import comparison
 from onnxmpq.resources import bundled
 from onnxmpq.runtime.cluster import on_cluster
 from onnxmpq.scratch import Folder
 
 COMPARED = ("target", "status", "task", "latency_source", "float", "quantized")
-
-log = logging.getLogger(__name__)
 
 
 class Options(QuantizeOptions, total=False):
@@ -47,7 +44,6 @@ class Result:
     report: Report
     path: Path  # of model.onnx; of closest.onnx if the run missed
     release: Release | None = None  # in the registry, if one was given and the run met its goals
-    release_error: str | None = None  # why the registry did not take it after all
     _keep: object = field(default=None, repr=False)
 
     @property
@@ -66,6 +62,14 @@ class Result:
 
     def _repr_html_(self) -> str:
         return pages.framed(pages.render("report", self.report))
+
+
+class Unreleased(InputError):
+    """The registry failed after the work was done. The `results` are whole."""
+
+    def __init__(self, message: str, results: Sequence[Result] = ()) -> None:
+        super().__init__(message)
+        self.results = results
 
 
 def quantize(model: ModelLike, data: Data, *, target: TargetLike = "cpu", **options: Unpack[Options]) -> Result:
@@ -98,7 +102,7 @@ def quantize_many(
     release_names = [f"{name}-{target.name}" if several else name for target in request.targets]
 
     with scratch_folder(out) as scratch, on_cluster(asked.cluster):
-        package, results = open_model(model, scratch, asked.shape), []
+        package, results, failures = open_model(model, scratch, asked.shape), list[Result](), []
         for path, name in zip(folders, release_names, strict=True):
             folder.check_folder(path, package.files)
             if registry:
@@ -108,16 +112,20 @@ def quantize_many(
             outcome = run.outcome(index)
             texts = _texts(outcome, paged=out is not None or bool(registry))
             result = Result(outcome.report, folder.write_result(path, _model_files(outcome) | texts), _keep=keep)
-            if registry and result.met:
-                fused = not target.needs_unfused_reference
-                result = _released(
-                    result, partial(release, registry, name, outcome.model, package.source, texts, fused)
-                )
             results.append(result)
+            try:
+                if registry and result.met:
+                    fused = not target.needs_unfused_reference
+                    made = release(registry, name, outcome.model, package.source, texts, fused)
+                    results[-1] = replace(result, release=made)
+            except Exception as error:  # a registry's client may raise anything
+                failures.append(str(error) if isinstance(error, InputError) else first_line(error))
     if several and out is not None:
         found = compared(results)
         table = pages.drawn("comparison.md", lambda: comparison(found, markdown=True) + "\n")
         folder.write(root, found.files() | {"comparison.md": table})
+    if failures:
+        raise Unreleased(f"The result is written, but not released: {failures[0]}", results)
     return results
 
 
@@ -131,7 +139,7 @@ def demo(out: PathLike | None = None) -> Result:
 def compared(results: Sequence[Result]) -> Document:
     """The contents of comparison.json."""
     rows = [{key: value for key, value in x.report.to_dict().items() if key in COMPARED} for x in results]
-    return Document("comparison", document({"targets": rows}))
+    return Document("comparison", {"targets": rows})
 
 
 def _model_files(outcome: Outcome) -> dict[str, Path]:
@@ -147,13 +155,3 @@ def _texts(outcome: Outcome, paged: bool) -> dict[str, bytes]:
     views |= {names.PAGE: partial(pages.render, "report"), names.SUMMARY: verdict.markdown} if paged else {}
     texts = {name: text for name, view in views.items() if (text := pages.drawn(name, partial(view, report)))}
     return texts | {names.REPORT: to_json(report.to_dict()).encode(), names.ALLOCATION: outcome.allocation.encode()}
-
-
-def _released(result: Result, add: Callable[[], Release]) -> Result:
-    """A registry's client may raise anything, and the finished model must still reach the caller."""
-    try:
-        return replace(result, release=add())
-    except Exception as error:
-        cause = str(error) if isinstance(error, InputError) else first_line(error)
-        log.warning("The result for %s was not released: %s", result.report.target, cause)
-        return replace(result, release_error=cause)

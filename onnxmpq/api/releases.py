@@ -22,7 +22,6 @@ from onnxmpq.registry import Release, find, open_registry
 from onnxmpq.registry.releases import Damaged
 from onnxmpq.report import folder
 from onnxmpq.report.document import Document
-from onnxmpq.report.records import document
 
 WEBHOOK_SECONDS = 20
 
@@ -90,7 +89,7 @@ def audit(registry: PathLike, data: Data, **options: Unpack[AuditOptions]) -> Do
             models.append(audit_one(store, name, version, dataset, max_drift, samples, scratch))
     statuses = {model["status"] for model in models}
     status = "alert" if statuses & {"changed", "drifted"} else "unchecked" if "unchecked" in statuses else "ok"
-    found = Document("audit", document({"status": status, "max_drift": max_drift, "models": models, "webhook": None}))
+    found = Document("audit", {"status": status, "max_drift": max_drift, "models": models, "webhook": None})
     if webhook and status != "ok":
         found["webhook"] = _post(webhook, found)
     return found

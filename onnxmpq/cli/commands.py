@@ -9,7 +9,7 @@ import click
 
 import onnxmpq
 from onnxmpq.cli import options, releases
-from onnxmpq.cli.terminal import MISSED, BadInput, Commands, show, worded
+from onnxmpq.cli.terminal import MISSED, Commands, show, worded
 from onnxmpq.names import PAGE, REPORT, TICKET
 from onnxmpq.options import (
     TARGETS,
@@ -67,7 +67,11 @@ def quantize(**given: Any) -> None:
     onnxmpq quantize model.onnx --data texts.txt --tokenizer tokenizer.json --max-error 0.05 --minimize size
     onnxmpq quantize model.onnx --data photos --preprocess imagenet --max-size 10% --effort max --time-budget 30m
     """
-    _show(onnxmpq.quantize_many(**options.with_cache(given)))
+    try:
+        _show(onnxmpq.quantize_many(**options.with_cache(given)))
+    except onnxmpq.InputError as error:
+        _show(getattr(error, "results", ()), exits=False)  # a registry that fails leaves them whole
+        raise
 
 
 @main.command()
@@ -155,9 +159,10 @@ def list_() -> None:
 @click.argument("target", metavar="NAME|FILE", shell_complete=options.complete_target)
 def show_(target: str) -> None:
     """Check a target and print its file, which is a start for one of your own."""
+    from onnxmpq.backends import backend_for
     from onnxmpq.hardware.target import load_target, target_file
 
-    load_target(target)
+    backend_for(load_target(target))
     click.echo(target_file(target).read_text("utf-8-sig"), nl=False)
 
 
@@ -170,7 +175,7 @@ def profile(**given: Any) -> None:
     click.echo(f"Wrote {onnxmpq.profile(**given)}")
 
 
-def _show(results: Sequence["Result"]) -> None:
+def _show(results: Sequence["Result"], exits: bool = True) -> None:
     from onnxmpq.api.quantization import compared
     from onnxmpq.report import verdict
 
@@ -184,7 +189,5 @@ def _show(results: Sequence["Result"]) -> None:
         ticket = result.path.with_name(TICKET)
         details = ticket if ticket.exists() else ticket.with_name(REPORT)
         click.echo(f"Missed. {worded(partial(verdict.miss, result.report))} See {details}.", err=True)
-    if unreleased := [str(result.path) for result in results if result.release_error]:
-        raise BadInput(f"Written, but not released: {', '.join(unreleased)}. Mend the registry, and run again.")
-    if missed:
+    if missed and exits:
         raise SystemExit(MISSED)

@@ -19,24 +19,13 @@ def audit(
     """The status is "ok", "drifted" or "changed"; or "unchecked", if the data does not suit the model."""
 
     def outcome(status: str, detail: str, **more: Any) -> dict[str, Any]:
-        return {
-            "name": name,
-            "version": version,
-            "status": status,
-            "detail": detail,
-            "samples": 0,
-            "drifts": [],
-            **more,
-        }
+        return {"name": name, "version": version, "status": status, "detail": detail, "samples": 0, "drifts": []} | more
 
     try:
         release = registry.read(name, version)
         with registry.files(release) as folder:
-            faults = {
-                "missing, or not as released": release.changed_files(folder),
-                "added": release.added_files(folder),
-            }
-            if listed := [f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names]:
+            faults = ("missing, or not as released", release.changed_files), ("added", release.added_files)
+            if listed := [f"{fault}: {', '.join(names)}" for fault, find in faults if (names := find(folder))]:
                 return outcome("changed", "; ".join(listed))
             source = open_model(folder / release.source, scratch)
             given = prepare(source, dataset, task=release.task, samples=samples, hold_out=False)
@@ -53,6 +42,5 @@ def audit(
     moved = f"{over[0].measure} went from {over[0].released:.1f} to {over[0].now:.1f} points"
     if over[0].beyond_chance:
         return outcome("drifted", moved, **facts)
-    return outcome(
-        "ok", f"{moved}, which chance explains on {release.quality.samples} and {quality.samples} samples", **facts
-    )
+    chance = f"which chance explains on {release.quality.samples} and {quality.samples} samples"
+    return outcome("ok", f"{moved}, {chance}", **facts)

@@ -10,7 +10,6 @@ from onnxmpq.graph.load import Source
 from onnxmpq.metrics.distances import TINY
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.reference import measure_quality
-from onnxmpq.report.records import document
 from onnxmpq.runtime.session import RuntimeRefusal
 from onnxmpq.runtime.timing import time_against
 from onnxmpq.sensitivity.attribution import attribute
@@ -20,12 +19,7 @@ SATURATED = 2.0  # × the error without fusion
 
 
 def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
-    reference, metric, few, notes = (
-        given.reference,
-        given.metric,
-        given.tuning[:LOCATED_SAMPLES],
-        [*given.notes],
-    )
+    reference, metric, few, notes = given.reference, given.metric, given.tuning[:LOCATED_SAMPLES], [*given.notes]
     session = reference.open(other.path)
     outputs = {name: y.shape for name, y in few[0].expected.feed.items()}
     if set(session.inputs) - set(given.example) or set(outputs) - set(session.outputs):
@@ -39,9 +33,7 @@ def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
     quality = measure_quality(session, metric, given.tuning, "Running both models")
     timing = time_against(reference.session(), session, given.example, closely=True)
 
-    fused, unfused = (
-        measure_quality(x, metric, few, "").error for x in (session, reference.open(other.path, fuse_qdq=False))
-    )
+    fused, unfused = (measure_quality(x, metric, few, "").error for x in (session, reference.open(other.path, False)))
     if fused > SATURATED * unfused + 1e-6:
         notes.append(
             f"Without onnxruntime's fused kernels the error is {fused / max(unfused, TINY):.1f} times less. On x86 "
@@ -63,17 +55,13 @@ def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
         }
         for entry in sorted(entries, key=lambda entry: -entry.price)
     ]
-    measured = {
-        name: getattr(quality, name) for name in ("accuracy", "error", "standard_error", "agreement", "sqnr_db")
+    measured = {key: getattr(quality, key) for key in ("accuracy", "error", "standard_error", "agreement", "sqnr_db")}
+    return {
+        "task": metric.task,
+        "samples": quality.samples,
+        "float": {"bytes": given.package.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
+        "quantized": {"bytes": other.bytes, "latency_ms": timing.latency_ms, **measured},
+        "intervals": {"error": list(quality.error_interval)},
+        "layers": layers,
+        "notes": notes,
     }
-    return document(
-        {
-            "task": metric.task,
-            "samples": quality.samples,
-            "float": {"bytes": given.package.bytes, "latency_ms": timing.float_ms, "accuracy": quality.float_accuracy},
-            "quantized": {"bytes": other.bytes, "latency_ms": timing.latency_ms, **measured},
-            "intervals": {"error": list(quality.error_interval)},
-            "layers": layers,
-            "notes": notes,
-        }
-    )

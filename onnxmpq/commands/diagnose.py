@@ -18,7 +18,7 @@ from onnxmpq.prepare.calibration import Calibrated
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.pricing import Wanted, price_formats
 from onnxmpq.recovery.findings import classify, findings
-from onnxmpq.report.records import Finding, document
+from onnxmpq.report.records import Finding
 from onnxmpq.sensitivity.calibration import calibrate
 
 
@@ -39,39 +39,27 @@ def diagnose(given: ModelAndData, method: str, metric: str | None, bits: Collect
             return price * float(given.metric.outputs[0].power[0])
         return 10 * float(np.log10(max(price, TINY))) if metric == "sqnr" else price
 
-    rows, noticed = [], list[dict[str, str]]()
+    rows, noticed = [], list[Finding]()
     for layer in usable:
         weights = {grid.bits: price for grid, price in sorted(found.prices.weights[layer.store].items())}
         activation = found.prices.static.get((layer.input, Levels()))
         class_ = classify(weights, activation or 0, Goals().first_guess(given.metric))
-        noticed += (
-            asdict(Finding(kind, layer.name, *rest))
-            for kind, *rest in findings(layer, statistics.get(layer.input), class_)
-        )
-        prices = {f"w{width}": price for width, price in weights.items()} | (
-            {} if activation is None else {"a8": activation}
-        )
-        rows.append(
-            {
-                "name": layer.name,
-                "op": layer.op,
-                "params": layer.array.size,
-                "sensitivity": {name: shown(price) for name, price in prices.items()},
-                "class": class_,
-                "measured_because": None
-                if method == "measured"
-                else found.obstacles.get(layer.output, None if layer.input else "its use has no weight gradient"),
-            }
-        )
-    name = {"mse": "MSE", "sqnr": "−SQNR in dB"}.get(metric or "") or ERROR_NAMES[given.metric.task]
-    facts = {
+        noticed += (Finding(x[0], layer.name, *x[1:]) for x in findings(layer, statistics.get(layer.input), class_))
+        prices = {f"w{width}": price for width, price in weights.items()} | {"a8": activation}
+        obstacle = found.obstacles.get(layer.output, None if layer.input else "its use has no weight gradient")
+        row = {"name": layer.name, "op": layer.op, "params": layer.array.size, "class": class_}
+        row["sensitivity"] = {name: shown(price) for name, price in prices.items() if price is not None}
+        rows.append(row | {"measured_because": None if method == "measured" else obstacle})
+    return {
         "method": method,
-        "metric": name,
+        "metric": {"mse": "MSE", "sqnr": "−SQNR in dB"}.get(metric or "") or ERROR_NAMES[given.metric.task],
         "temperature": given.metric.temperature,
         "samples": len(given.samples.tune),
         "notes": given.notes,
+        "seconds": time.perf_counter() - start,
+        "layers": rows,
+        "findings": list(map(asdict, noticed)),
     }
-    return document({**facts, "seconds": time.perf_counter() - start, "layers": rows, "findings": noticed})
 
 
 def _metric(given: ModelAndData, name: str | None) -> Metric:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxmpq.backends import backend_for
+from onnxmpq.backends.timed import Timed
 from onnxmpq.costs.profiled import timings_of
 from onnxmpq.errors import InputError
 from onnxmpq.formats import FLOAT
@@ -20,7 +21,6 @@ from onnxmpq.problem.allowed import everything
 from onnxmpq.problem.deployment import Deployment
 from onnxmpq.problem.shapes import deployed_feed, trace_at
 from onnxmpq.quant.weights import stored_bytes
-from onnxmpq.report.records import document
 
 
 def deploy_without_data(package: Package, target: Target) -> Deployment:
@@ -44,23 +44,19 @@ def inspect(package: Package, target: Target) -> dict[str, Any]:
             macs = deployment.work.steps[step.name].macs
             facts = {"name": layer.name, "op": layer.op, "kind": layer.kind, "params": layer.array.size}
             layers.append(facts | {"macs": macs, "costs": costs})
-    return document(
-        {
-            "target": target.name,
-            "latency_source": deployment.costs.source,
-            "shapes": {name: list(array.shape) for name, array in deployment.feed.items()},
-            "float": {"bytes": package.bytes, "energy_mj": None, **deployment.costs.of_float_model},
-            "layers": layers,
-        }
-    )
+    return {
+        "target": target.name,
+        "latency_source": deployment.costs.source,
+        "shapes": {name: list(array.shape) for name, array in deployment.feed.items()},
+        "float": {"bytes": package.bytes, "energy_mj": None, **deployment.costs.of_float_model},
+        "layers": layers,
+    }
 
 
 def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str) -> Target:
     """`target`, with its measurements on this machine written down as a table."""
-    if target.costs.source != "measured":
-        raise InputError(
-            f"The target {target.name} is not measured, so it cannot be profiled. Start from cpu or openvino."
-        )
+    if not isinstance(backend := backend_for(target), Timed):
+        raise InputError(f"The target {target.name} is not measured, so it cannot be profiled. Start from cpu.")
     timings: list[ProfiledOperator] = []
     unused = set(shapes)
     for source in sources:
@@ -70,8 +66,6 @@ def profile(sources: Iterable[Source], target: Target, shapes: Shapes, name: str
         unused -= set(source.model.inputs)
     if unused:
         raise InputError(f"--shape names {min(unused)!r}, which is no input of these models. Correct the name.")
-    how = target.costs.provider if target.costs.engine == "onnxruntime" else target.costs.engine
-    machine = f"{platform.system()} on {platform.machine()}"
-    description = f"{machine}, profiled with {how} on {target.costs.threads} thread(s)."
+    description = f"{platform.system()} on {platform.machine()}, profiled with {backend.timed_with}."
     changes = {"name": name, "description": description, "costs": Tabled(source="table", timings=timings)}
     return target.model_copy(update=changes)

@@ -40,9 +40,8 @@ def sink_constants(graph: GraphProto, weights: Mapping[str, Array]) -> dict[str,
         for name in node.input:
             users[name].add(place)
 
-    sunk = {
-        name: x for name, x in weights.items() if _TOP not in users[name] and (len(users[name]) == 1 or is_small(x))
-    }
+    inner = {name: x for name, x in weights.items() if _TOP not in users[name]}
+    sunk = {name: x for name, x in inner.items() if len(users[name]) == 1 or is_small(x)}
     homes |= {name: [] for name in sunk}
     for place, (_, body) in enumerate(bodies):
         for name, graphs in sink_constants(body, {k: x for k, x in sunk.items() if place in users[k]}).items():

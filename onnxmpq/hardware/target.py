@@ -14,6 +14,7 @@ from pydantic import Field, ValidationError, model_validator
 from onnxmpq.errors import InputError
 from onnxmpq.formats import CODED_LIMIT, CODED_WIDTHS, FLOAT, FLOAT_BITS, Format, Grid, LayerKind, Levels
 from onnxmpq.hardware.schema import Conventions, Kernel, Measured, Modelled, Table, Tabled
+from onnxmpq.names import SAFE_NAME
 from onnxmpq.resources import bundled
 
 TargetLike = str | os.PathLike[str]
@@ -22,7 +23,7 @@ SAFE_WEIGHT_LIMIT = 64  # no integer kernel of onnxruntime saturates within this
 
 class Target(Table):
     format: Literal[1]
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # it names a folder
+    name: Annotated[str, Field(pattern=SAFE_NAME)]  # it names a folder
     description: str = ""
     needs: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()

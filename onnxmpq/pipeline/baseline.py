@@ -18,14 +18,13 @@ from onnxmpq.prepare.rounding import nearest
 from onnxmpq.problem.allowed import everything, feasible
 from onnxmpq.problem.deployment import Deployment, deploy
 from onnxmpq.problem.plan import Plan
-from onnxmpq.problem.shapes import deployed_feed
+from onnxmpq.quant.allocation import Recipe
 from onnxmpq.report.journal import BASELINE, RESCALING, Journal
 from onnxmpq.report.records import Attempt
 from onnxmpq.sensitivity.prices import Prices
 from onnxmpq.tune.evaluator import Built, Evaluator
 
 AS_FAST = 1.05  # × the least latency; the costs are no surer than this
-RECIPE = {"compensated": False, "corrected": False, "calibrator": "minmax"}
 
 
 @dataclass(eq=False)
@@ -38,13 +37,18 @@ class Baseline:
     scratch: Path
 
     def __post_init__(self) -> None:
-        self._feed = deployed_feed(
-            self.calibration.plain.steady, self.given.package.scenario.shapes, self.given.example
-        )
-        self._latest: dict[int | None, tuple[Evaluator, Built]] = {}
+        self._files: dict[int | None, tuple[Evaluator, Built]] = {}
         self._qualities: dict[int | None, Quality] = {}
 
-    def sufficient(self, goals: Goals) -> Deployment | None:
+    def start(self, goals: Goals) -> tuple[Calibrated, Recipe, Deployment | None]:
+        """The model to go on with, the plan's recipe as far as it holds, and any deployment that will do as it is."""
+        if sufficient := self._sufficient(goals):
+            naive = {"rescale_bits": None, "compensated": False, "corrected": False, "calibrator": "minmax"}
+            return self.calibration.plain, self.plan.recipe.model_copy(update=naive), sufficient
+        base = self._best_scaled()
+        return base, self.plan.recipe.model_copy(update={"rescale_bits": base.rescale_bits}), None
+
+    def _sufficient(self, goals: Goals) -> Deployment | None:
         """If naive quantization leaves nothing to gain: the deployment that allows it alone."""
         if BASELINE in self.plan.left_out or self.plan.replay or not self.given.layers:
             return None
@@ -59,7 +63,7 @@ class Baseline:
         self.journal.tried(BASELINE, reason)
         return None
 
-    def best_scaled(self) -> Calibrated:
+    def _best_scaled(self) -> Calibrated:
         """The rescaled model, if the plan has one and it errs less than the baseline when quantized as naively."""
         bits, calibration, start = self.plan.recipe.rescale_bits, self.calibration, time.perf_counter()
         if bits is None or (self.plan.replay and self.plan.replay.recipe) or not self.given.layers:
@@ -88,9 +92,8 @@ class Baseline:
         return self._qualities[rescale_bits]
 
     def _build(self, rescale_bits: int | None) -> tuple[Evaluator, Built]:
-        if rescale_bits in self._latest:
-            return self._latest[rescale_bits]
-        self._latest.clear()
+        if rescale_bits in self._files:
+            return self._files[rescale_bits]
         base, target = self.calibration.rescaled(rescale_bits), self.backend.target
         steps, pinned = steps_on(target, base.model, base.layers), self.plan.restrictions.pinned(base.layers)
         allowed = feasible(everything(steps, target), steps, base.statistics)
@@ -100,11 +103,11 @@ class Baseline:
             return FLOAT if name in pinned else INT8 if INT8 in eight else max(eight, default=FLOAT)
 
         allocation = {name: plainest(name) for name in allowed}
-        wanted = Wanted().add(steps, {name: [format_] for name, format_ in allocation.items()}, target)
+        wanted = Wanted.of([(steps, {name: [format_] for name, format_ in allocation.items()}, target)])
         prices = Prices(ranges={site: base.statistics[site[0]].range for site in wanted.static})
         pricing = Pricing(base, nearest(base, wanted.grids, correct_bias=False), prices, {}, {})
-        evaluator = Evaluator(self.given, pricing, self.backend, self._feed, self.scratch)
-        return self._latest.setdefault(rescale_bits, (evaluator, evaluator.build(allocation)))
+        evaluator = Evaluator(self.given, pricing, self.backend, self.scratch)
+        return self._files.setdefault(rescale_bits, (evaluator, evaluator.build(allocation)))
 
     def _why_it_misses(self, goals: Goals, tuning: Quality) -> str:
         if not goals.by_own_metric and worst(goals.checks(self.given.metric, tuning)) > 1:

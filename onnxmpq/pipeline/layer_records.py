@@ -24,26 +24,18 @@ def layer_records(
     for layer in pricing.base.layers:
         format_, encoding = built.allocation[layer.name], built.encodings.get(layer.store)
         costs, work = deployment.costs.steps[layer.name], deployment.work.steps[layer.name]
-        by_grid = {
-            grid: x
-            for grid, x in sorted(prices.weights.get(layer.store, {}).items())
-            if not (grid.floating or grid.is_wide)
-        }
+        priced = sorted(prices.weights.get(layer.store, {}).items())
+        by_grid = {grid: x for grid, x in priced if not (grid.floating or grid.is_wide)}
         widths = {f"w{'~' * grid.coded}{grid.bits:g}": x for grid, x in by_grid.items() if not grid.block}
         at_8_bits = prices.static.get((layer.input, target.levels(Format(8, 8))))
         price = prices.weights[layer.store][encoding.grid] if encoding else 0.0
-        if format_.is_static or format_.dynamic:
-            price += (
-                prices.dynamic[layer.input] if format_.dynamic else prices.static[layer.input, target.levels(format_)]
-            )
-        size = layer.array.nbytes
-        if encoding:
-            as_priced = encoding is pricing.encodings[layer.store].get(encoding.grid)
-            size = (
-                pricing.sizes[layer.store][encoding.grid]
-                if as_priced
-                else stored_bytes(layer, encoding.grid, encoding.codes)
-            )
+        if format_.is_static:
+            price += prices.static[layer.input, target.levels(format_)]
+        elif format_.dynamic:
+            price += prices.dynamic[layer.input]
+        size = pricing.sizes[layer.store][encoding.grid] if encoding else layer.array.nbytes
+        if encoding and encoding is not pricing.encodings[layer.store].get(encoding.grid):
+            size = stored_bytes(layer, encoding.grid, encoding.codes)
         moved_bits = work.weights * _bits_in_memory(layer, format_, target)
         moved_bits += (work.reads + work.writes) * format_.activation_bits
         yield LayerRecord(
@@ -96,9 +88,8 @@ def _reason(layer: Layer, format_: Format, pricing: Pricing, deployment: Deploym
     elif format_.has_own_kernel:
         before, after = (costs[f]["latency_ms"] for f in (FLOAT, format_))
         is_resolved = min(before, after) > RESOLVED_MS * (deployment.costs.source != "model")
-        reasons.append(
-            f"{before / after:.1f}× the float kernel's speed" if is_resolved else "its time is too short to resolve"
-        )
+        gain = f"{before / after:.1f}× the float kernel's speed" if is_resolved else "its time is too short to resolve"
+        reasons.append(gain)
     elif layer.looks_up:
         reasons.append("a look-up computes nothing")
     elif layer.is_stored:

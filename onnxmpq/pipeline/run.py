@@ -1,20 +1,19 @@
 """One run, from top to bottom: plan, calibrate, cost, price, search, improve and report."""
 
 import copy
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxmpq.backends import backend_for
-from onnxmpq.pipeline import baseline
 from onnxmpq.pipeline.advice import Advice
+from onnxmpq.pipeline.baseline import Baseline
 from onnxmpq.pipeline.reporting import build_report
 from onnxmpq.pipeline.stages import Found, Prepared, measurements, search_on
 from onnxmpq.prepare.calibration import Calibration
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.pricing import Wanted, price_formats
 from onnxmpq.problem.deployment import deploy
-from onnxmpq.problem.plan import Plan, has_size_to_spare, make_plan
+from onnxmpq.problem.plan import has_size_to_spare, make_plan
 from onnxmpq.problem.request import Request
 from onnxmpq.quant.allocation import dump_allocation
 from onnxmpq.report.journal import GPTQ, MIXED, Journal
@@ -43,7 +42,8 @@ class Run:
         prepared, search, verdict = found.prepared, found.search, found.verdict
         journal, recipe = copy.deepcopy(prepared.journal), prepared.recipe
         if not prepared.is_settled:
-            spent, share = {MIXED: found.seconds, GPTQ: prepared.seconds}, 1 / (len(self.request.targets) - target)
+            spent = {MIXED: found.seconds, GPTQ: prepared.pricing.seconds}
+            share = 1 / (len(self.request.targets) - target)
             verdict, recipe = Improvement(search, prepared.plan, journal, verdict, recipe).run(spent, share)
         report = build_report(self.request, prepared, target, verdict, measurements(found, verdict), journal)
 
@@ -53,10 +53,8 @@ class Run:
                 again = self.search(replace(self.request, goals=goals), target)
                 advice.record(again.search, again.verdict)
             report = replace(report, would_do=advice.would_do, would_do_together=advice.together)
-        built = verdict.candidate.built
-        return Outcome(
-            report, dump_allocation(built.allocation, search.evaluator.steps, recipe, report.target), built.path
-        )
+        allocation = dump_allocation(verdict.candidate.built.allocation, search.evaluator.steps, recipe, report.target)
+        return Outcome(report, allocation, verdict.candidate.built.path)
 
     def search(self, request: Request, target: int) -> Found:
         """A size budget that 8 bits meet should change nothing. One that is barely in reach is worth a lean plan."""
@@ -67,44 +65,22 @@ class Run:
         found = search_on(self.prepare(request), request, target)
         if found.verdict.is_met or request.replay or not found.search.budgets.is_near_a_floor():
             return found
-        return min(
-            found, search_on(self.prepare(request, lean=True), request, target), key=lambda x: x.verdict.shortfall
-        )
+        lean = search_on(self.prepare(request, lean=True), request, target)
+        return min(found, lean, key=lambda x: x.verdict.shortfall)
 
     def prepare(self, request: Request, lean: bool = False) -> Prepared:
-        for earlier in self._prepared.values():
-            for evaluator in earlier.evaluators:
-                evaluator.unload()
-        plan = make_plan(self.given, request, self._seconds, lean)
-        if (key := repr(plan)) not in self._prepared:
-            self._prepared[key] = self._prepare(plan, request)
-        return self._prepared[key]
-
-    def _prepare(self, plan: Plan, request: Request) -> Prepared:
-        recipe, backends = plan.recipe, [backend_for(target) for target in request.targets]
-        given = self.given.weighing_noise(recipe.noise_weight)
+        plan, scratch = make_plan(self.given, request, self._seconds, lean), self.scratch
+        if repr(plan) in self._prepared:
+            return self._prepared[repr(plan)]
+        given, backends = self.given.weighing_noise(plan.recipe.noise_weight), list(map(backend_for, request.targets))
         journal = Journal([Decision(technique, False, reason) for technique, reason in plan.left_out.items()])
-        calibration = Calibration(
-            given, [*recipe.calibrated_for, request.targets[0].graph], recipe.glance, recipe.unscaled
-        )
-
-        naive = baseline.Baseline(given, calibration, backends[0], plan, journal, self.scratch)
-        if sufficient := naive.sufficient(request.goals):
-            base, recipe = calibration.plain, recipe.model_copy(update=baseline.RECIPE)
-        else:
-            base = naive.best_scaled()
-        del naive  # with its file, which is still loaded
-        deployments = [sufficient or deploy(given, base, backend, plan) for backend in backends]
-        given.reference.make_room()
-
-        wanted, start = Wanted(), time.perf_counter()
-        for deployment in deployments:
-            wanted.add(deployment.steps, deployment.allowed, deployment.backend.target)
+        conventions = [*plan.recipe.calibrated_for, request.targets[0].graph]
+        calibration = Calibration(given, conventions, plan.recipe.glance, plan.recipe.unscaled)
+        base, recipe, enough = Baseline(given, calibration, backends[0], plan, journal, scratch).start(request.goals)
+        deployments = [enough or deploy(given, base, backend, plan) for backend in backends]
+        wanted = Wanted.of((x.steps, x.allowed, x.backend.target) for x in deployments)
         pricing = price_formats(given, base, wanted, recipe.rounding, recipe.calibrator, glance=recipe.glance)
-        recipe, seconds = recipe.model_copy(update={"rescale_bits": base.rescale_bits}), time.perf_counter() - start
-        evaluators = [
-            Evaluator(given, pricing, x.backend, x.feed, self.scratch, recipe.compact, plan.times_closely)
-            for x in deployments
-        ]
-        facts = given, plan, recipe, calibration.plain, pricing, deployments, evaluators, journal, seconds
-        return Prepared(*facts, is_settled=bool(sufficient or plan.replay or not given.layers))
+        evaluators = [Evaluator(given, pricing, x, scratch, recipe.compact, plan.times_closely) for x in backends]
+        settled = bool(enough or plan.replay or not given.layers)
+        prepared = Prepared(given, plan, recipe, calibration.plain, pricing, deployments, evaluators, journal, settled)
+        return self._prepared.setdefault(repr(plan), prepared)

@@ -33,7 +33,6 @@ class Prepared:
     deployments: list[Deployment]  # by target, as are the evaluators
     evaluators: list[Evaluator]
     journal: Journal
-    seconds: float  # of rounding and pricing
     is_settled: bool  # there is nothing to choose: a stored allocation, a baseline that will do, or no layers
 
 
@@ -75,10 +74,8 @@ def measurements(found: Found, verdict: Verdict) -> Measurements:
     written, space, attempts = verdict.candidate.built, budgets.space, []
     measured = evaluator.tuning_quality(written), evaluator.validation_quality(written), evaluator.timing(written)
     for built, tuning in evaluator.tuned.items():
-        ms = float(space.problem.totals(space.choice(built.allocation))["latency_ms"])
-        attempts.append(
-            Attempt(built.technique, built.amounts["bytes"], ms, tuning.error, tuning.guide, built is written)
-        )
+        size, ms = built.amounts["bytes"], float(space.problem.totals(space.choice(built.allocation))["latency_ms"])
+        attempts.append(Attempt(built.technique, size, ms, tuning.error, tuning.guide, built is written))
     method, front = "replay" if methods.request.replay else methods.request.search, methods.front or budgets.front()
-    search = SearchRecord(method, len(attempts) + methods.evaluations, found.seconds, front, budgets.goals.traded)
+    search = SearchRecord(method, len(attempts) + len(methods.qualities), found.seconds, front, budgets.goals.traded)
     return Measurements(*measured, attempts, search)

@@ -52,10 +52,8 @@ class Calibration:
     ) -> None:
         """At most `glance` of the fitting samples are looked at, and as many of the tuning ones."""
         model, layers, samples = given.model, given.layers, given.samples
-        self._given, self._groups = (
-            given,
-            find_groups(model, [x for x in layers if x.name not in unscaled], given.seen),
-        )
+        self._given = given
+        self._groups = find_groups(model, [x for x in layers if x.name not in unscaled], given.seen)
         steps = [step for x in targets for step in find_steps(model, layers, x.quantize, x.integer_ops)]
         axes: dict[str, int | None] = dict.fromkeys(integer_tensors(steps))
         axes |= {layer.input: layer.channel_axis for layer in layers if layer.input in axes}
@@ -90,6 +88,5 @@ class Calibration:
         layers = find_layers(model)
         cache = self._cache.under(bits)
         seen = cache.stage("shapes", lambda: trace(steadied(model), self._given.example))
-        return Calibrated(
-            model, layers, seen, rescaled_statistics(self.plain.statistics, transforms, layers), cache, bits
-        )
+        statistics = rescaled_statistics(self.plain.statistics, transforms, layers)
+        return Calibrated(model, layers, seen, statistics, cache, bits)

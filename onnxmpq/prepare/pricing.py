@@ -1,5 +1,6 @@
 """What is learned from the data before any search: ranges, rounded weights, and their prices."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,16 +36,18 @@ class Wanted:
     static: dict[Site, None] = field(default_factory=dict)
     dynamic: dict[str, None] = field(default_factory=dict)
 
-    def add(self, steps: Iterable[Step], allowed: AllowedFormats, target: Target) -> "Wanted":
-        for step in steps:
-            for format_ in allowed[step.name]:
+    @classmethod
+    def of(cls, choices: Iterable[tuple[Iterable[Step], AllowedFormats, Target]]) -> "Wanted":
+        wanted = cls()
+        for steps, allowed, target in choices:
+            for step, format_ in ((x, f) for x in steps for f in allowed[x.name]):
                 if step.layer and (grid := target.grid(step.layer.kind, format_)):
-                    self.grids[step.layer.store].add(grid)
+                    wanted.grids[step.layer.store].add(grid)
                 if format_.is_static:
-                    self.static.update({(name, target.levels(format_)): None for name in integer_tensors([step])})
+                    wanted.static.update({(name, target.levels(format_)): None for name in integer_tensors([step])})
                 if format_.dynamic:
-                    self.dynamic[step.inputs[0]] = None
-        return self
+                    wanted.dynamic[step.inputs[0]] = None
+        return wanted
 
     def __repr__(self) -> str:
         return repr(([(store, sorted(grids)) for store, grids in self.grids.items()], self.static, self.dynamic))
@@ -57,6 +60,7 @@ class Pricing:
     prices: Prices
     obstacles: Mapping[str, str]  # by tensor: why it was measured, and not priced by its gradient
     sizes: dict[str, dict[Grid, int]]  # by store: the bytes of each encoding
+    seconds: float = 0
 
 
 def price_formats(
@@ -72,7 +76,8 @@ def price_formats(
 
     They are taken on the first `glance` tuning samples, or on all.
     """
-    given = replace(given, tuning=given.tuning[:glance])
+    given.reference.make_room()
+    given, start = replace(given, tuning=given.tuning[:glance]), time.perf_counter()
     cache, stores = base.cache.under(wanted, rounding), by_store(base.layers)
     narrow = {store: [grid for grid in grids if not grid.is_wide] for store, grids in wanted.grids.items()}
     if rounding == "compensated":
@@ -93,7 +98,7 @@ def price_formats(
             # Each bit quarters the error, but for one: a wide grid has no compensation.
             known[wide] = min((x / 4 ** (wide.bits - 9) for grid, x in known.items() if grid.bits == 8), default=0.0)
             sizes.setdefault(store, {})[wide] = stored_bytes(stores[store][0], wide)
-    return Pricing(base, encodings, prices, obstacles, sizes)
+    return Pricing(base, encodings, prices, obstacles, sizes, time.perf_counter() - start)
 
 
 def _priced(
@@ -106,9 +111,7 @@ def _priced(
 ) -> tuple[Prices, Mapping[str, str]]:
     model, layers, metric, tune = base.steady, base.layers, given.metric, [case.sample for case in given.tuning]
     ranges = {site: base.statistics[site[0]].range for site in wanted.static}
-    fixed = (
-        ranges_by_divergence(model, ranges, tune) if calibrator == "kl" else ranges if calibrator == "minmax" else {}
-    )
+    fixed = ranges_by_divergence(model, ranges, tune) if calibrator == "kl" else {"minmax": ranges}.get(calibrator, {})
     listed = {store: list(by_grid.values()) for store, by_grid in encodings.items()}
     prices, obstacles = Prices(), dict[str, str]()
     if not measure and (known := [layer for layer in layers if layer.input]):

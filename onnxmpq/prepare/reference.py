@@ -17,7 +17,7 @@ from onnxmpq.metrics import Metric, Quality, Tally, UserMetric
 from onnxmpq.parallel import pmap, shards, spread_shards
 from onnxmpq.runtime.session import Session
 
-KEPT_LOADED_BYTES = 100_000_000
+KEPT_LOADED_BYTES, KEPT_FOR_TIMING_BYTES = 100_000_000, 300_000_000  # of a float model that is not in use
 SMALL_OUTPUT = 20_000  # bytes; anything larger waits in a file
 
 
@@ -30,6 +30,7 @@ class Reference:
     def __init__(self, source: Source) -> None:
         self.source, self.chancy = source, list(chancy_nodes(source.model))
         self._session: Session | None = None
+        self._latest: dict[tuple[Path, bool], Session] = {}
         self._lock = threading.Lock()
 
     def session(self) -> Session:
@@ -41,13 +42,21 @@ class Reference:
         return self.session().run(feed)
 
     def make_room(self, kept_bytes: int = KEPT_LOADED_BYTES) -> None:
-        """Unload a model larger than this, until it is next needed."""
+        """Unload the latest file, and the float model too if it is larger than this."""
+        self._latest.clear()
         if self.source.bytes > kept_bytes:
             self._session = None
 
     def open(self, path: Path, fuse_qdq: bool = True) -> Session:
         """The source or a quantized form of it; for a model that draws random numbers, its steady twin."""
         return Session(steadied(load(path).model) if self.chancy else path, fuse_qdq=fuse_qdq, borrow=False)
+
+    def latest(self, path: Path, fuse_qdq: bool) -> Session:
+        """As `open`, for files that take turns: one stays loaded until the next is wanted."""
+        if (path, fuse_qdq) not in self._latest:
+            self.make_room(KEPT_FOR_TIMING_BYTES)
+            self._latest[path, fuse_qdq] = self.open(path, fuse_qdq)
+        return self._latest[path, fuse_qdq]
 
     def case(self, sample: Sample, outputs: Feed | None = None) -> Case:
         """Without `outputs`, the float model runs whenever they are wanted."""

@@ -21,9 +21,7 @@ BLOCKS_WORTHWHILE = 0.8  # ...and a blocked one, of those that err less at the s
 
 def everything(steps: Sequence[Step], target: Target) -> AllowedFormats:
     """All that the target can run."""
-    static = {
-        f.activation_bits for f in target.formats("conv") + target.formats("dense") if f.is_static and not f.floating
-    }
+    static = {f.activation_bits for x in ("conv", "dense") for f in target.formats(x) if f.is_static and not f.floating}
     between = [FLOAT] * target.graph.float_layers + [Format(8, bits) for bits in sorted(static)]
 
     def formats(layer: Layer) -> list[Format]:

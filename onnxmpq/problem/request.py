@@ -41,11 +41,9 @@ class Request:
         if self.real_reward and self.search != "haq":
             raise InputError("--real-reward is for HAQ's agent. Add --search haq, or leave it out.")
         if not 0 <= self.delta <= 1:
-            raise InputError(
-                f"--delta {self.delta} is not a share of accuracy. Give a number from 0 to 1, such as 0.1."
-            )
+            raise InputError(f"--delta {self.delta} is not a share of accuracy. Give one from 0 to 1, such as 0.1.")
         for target in self.targets:
-            if self.goals.needs_energy and not backend_for(target).may_know_energy:
+            if not backend_for(target).may_know_energy and self.goals.needs_energy:
                 raise no_energy(target)
 
 

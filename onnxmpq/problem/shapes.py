@@ -45,11 +45,8 @@ def deployed_feed(model: Model, shapes: Shapes, example: Feed | None = None) -> 
             raise InputError(
                 f"The model does not say what shape {name!r} has. Give it, like --shape {name}=1x3x224x224."
             )
-        given[name] = values = (
-            example[name]
-            if example
-            else np.full(_assumed(spec.dims or ()), "" if spec.dtype == object else 1, spec.dtype)
-        )
+        filler = "" if spec.dtype == object else 1
+        given[name] = values = example[name] if example else np.full(_assumed(spec.dims or ()), filler, spec.dtype)
         named = axes[name] or [""] * values.ndim
         usual = [sizes.get(axis, size) for axis, size in zip(named, values.shape, strict=True)]
         wanted[name] = tuple(shapes.get(name) or usual)
@@ -152,7 +149,5 @@ def _fits_inference(model: Model, seen: Mapping[str, Seen]) -> bool:
 
 
 def _assumed(dims: Sequence[int | None]) -> list[int]:
-    return [
-        size or (1 if axis == 0 else ASSUMED_SIDE if len(dims) == 4 else ASSUMED_LENGTH)
-        for axis, size in enumerate(dims)
-    ]
+    usual = ASSUMED_SIDE if len(dims) == 4 else ASSUMED_LENGTH
+    return [size or (usual if axis else 1) for axis, size in enumerate(dims)]

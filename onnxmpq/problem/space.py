@@ -69,7 +69,7 @@ def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
     stores = by_store(step.layer for step in steps if step.layer)
     payers = {max(sharers, key=lambda layer: len(allowed[layer.name])) for sharers in stores.values()}
 
-    of_files = list(filter(is_of_files, QUANTITIES))
+    of_files, costs = list(filter(is_of_files, QUANTITIES)), deployment.costs.steps
 
     def added(step: Step, format_: Format) -> dict[str, float]:
         error = stored = wide = 0.0
@@ -80,20 +80,14 @@ def search_space(pricing: Pricing, deployment: Deployment) -> SearchSpace:
         if (layer := step.layer) and layer in payers:
             if grid := target.grid(layer.kind, format_):
                 error += prices.weights[layer.store][grid]
-                stored = pricing.sizes[layer.store][grid] + (
-                    INTEGER_LAYER_BYTES if format_.has_own_kernel else FLOAT_LAYER_BYTES
-                )
+                nodes = INTEGER_LAYER_BYTES if format_.has_own_kernel else FLOAT_LAYER_BYTES
+                stored = pricing.sizes[layer.store][grid] + nodes
             else:
                 stored = layer.array.nbytes + 2 * layer.rows * bool(layer.bias)
             wide = max(format_.weight_bits / 8 - 1, 0) * layer.array.size
         own = float(format_.has_own_kernel and format_ != FLOAT16)
-        return {
-            "error": error,
-            **dict.fromkeys(of_files, stored),
-            "wide_bytes": wide,
-            "own_kernels": own,
-            **deployment.costs.steps[step.name][format_],
-        }
+        steering = {"wide_bytes": wide, "own_kernels": own}
+        return {"error": error, **dict.fromkeys(of_files, stored), **steering, **costs[step.name][format_]}
 
     def storing(layer: Layer, storage: Format) -> list[int]:
         return [index for format_, index in indices[layer.name].items() if format_.storage == storage]

@@ -11,7 +11,7 @@ from pathlib import Path
 from onnxmpq.errors import InputError
 from onnxmpq.graph.load import Source
 from onnxmpq.hashing import files_sha256
-from onnxmpq.names import MANIFEST, MAX_LENGTH, REPORT, named_after, readable
+from onnxmpq.names import MANIFEST, MAX_LENGTH, REPORT, SAFE_NAME, named_after, readable
 from onnxmpq.registry.folder import FolderRegistry
 from onnxmpq.registry.mlflow import MlflowRegistry
 from onnxmpq.registry.releases import Accepted, Registry, Release
@@ -34,7 +34,7 @@ def default_name(model: object) -> str:
 
 
 def checked_name(name: str) -> str:
-    if len(name) > MAX_LENGTH or not re.fullmatch(r"\w[\w.+-]*", name):
+    if len(name) > MAX_LENGTH or not re.fullmatch(SAFE_NAME, name):
         raise InputError(f"--name {name!r} cannot name a release. Use up to 100 letters, digits, '_', '-' and '.'.")
     return name
 

@@ -25,7 +25,9 @@ _STYLE: dict[Any, Any] = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon", "text.parse_math"], False),
     **{"svg.fonttype": "none", "svg.hashsalt": "onnxmpq", "font.size": 9.5, "axes.edgecolor": LINE, "grid.color": LINE},
+    **{"legend.borderaxespad": 0.1, "legend.handletextpad": 0.4, "legend.columnspacing": 1.2},
 }
+_NO_METADATA = dict.fromkeys(["Date", "Creator", "Format", "Type"])
 _COSTS = {"bytes": ("size in MB", 1e6), "latency_ms": ("latency in ms", 1), "energy_mj": ("energy in mJ", 1)}
 WIDE, HALF = (10.0, 2.3), (4.8, 3.1)  # inches
 DWARFING = 30  # a layer this many times the usual one calls for a logarithmic axis
@@ -43,20 +45,9 @@ def _chart(
                 axes = figure.add_axes((left / width, 0.5 / height, 1 - (left + 0.25) / width, 1 - 0.85 / height))
                 draw(axes, *args, **kwargs)
                 if axes.get_legend_handles_labels()[0]:
-                    axes.legend(
-                        loc="lower left",
-                        bbox_to_anchor=(0, 1),
-                        ncols=4,
-                        borderaxespad=0.1,
-                        handletextpad=0.4,
-                        columnspacing=1.2,
-                    )
-                figure.savefig(
-                    svg, format="svg", transparent=True, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-                )
-            text = re.sub(
-                r"<style.*?</style>|<g id=\"[^\"]*\"", lambda x: "<g" * (x[0][1] == "g"), svg.getvalue(), flags=re.S
-            )
+                    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
+                figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)
+            text = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"', "", svg.getvalue(), flags=re.S)
             text = re.sub("|".join(_COLOURS), lambda colour: f"var(--{_VARIABLES[colour[0]]})", text)
             return Markup(text[text.index("<svg") :])
 
@@ -109,16 +100,8 @@ def heat_map(axes: Axes, prices: Sequence[Mapping[str, float | None]], in_decibe
     values = values / 10 if in_decibels else np.log10(np.maximum(values, 1e-30))
     top = float(np.ceil(np.nanmax(values, initial=-30)))
     extent = (0.5, len(prices) + 0.5, -0.5, len(names) - 0.5)
-    image = axes.imshow(
-        values,
-        "magma_r",
-        vmin=top - DECADES,
-        vmax=top,
-        aspect="auto",
-        origin="lower",
-        extent=extent,
-        interpolation="none",
-    )
+    layout: dict[str, Any] = {"aspect": "auto", "origin": "lower", "extent": extent, "interpolation": "none"}
+    image = axes.imshow(values, "magma_r", vmin=top - DECADES, vmax=top, **layout)
     axes.set_yticks(range(len(names)), names)
     scale = axes.figure.colorbar(image, ax=axes, fraction=0.06, pad=0.01, ticks=top - np.arange(DECADES + 1))
     scale.ax.yaxis.set_major_formatter(lambda x, _: f"{10 * x:.0f} dB" if in_decibels else f"{10**x:g}")
@@ -145,17 +128,9 @@ def front(axes: Axes, report: Report) -> None:
     tried = [x for x in report.attempts if getattr(x, cost) is not None]
     shown = sorted((x[cost] / unit, x["error"]) for x in points if x["error"] > 0)
     axes.plot(*np.reshape(shown, (-1, 2)).T, ".-", color=BEFORE, label="predicted front")
-    for chosen, style in (
-        (False, {"marker": "o", "color": AFTER, "label": "run"}),
-        (True, {"marker": "*", "color": ACCENT, "label": "written", "s": 170}),
-    ):
-        axes.scatter(
-            *np.reshape(
-                [(getattr(x, cost) / unit, max(x.guide, 1e-12)) for x in tried if x.chosen == chosen], (-1, 2)
-            ).T,
-            zorder=3,
-            **style,
-        )
+    for chosen, name, colour, marker, size in (False, "run", AFTER, "o", 36), (True, "written", ACCENT, "*", 170):
+        places = [(getattr(x, cost) / unit, max(x.guide, 1e-12)) for x in tried if x.chosen == chosen]
+        axes.scatter([x for x, _ in places], [y for _, y in places], size, colour, marker=marker, label=name, zorder=3)
     axes.set(xlabel=label, ylabel="priced error")
     _logarithmic(axes, "y")
 
@@ -165,9 +140,8 @@ def roofline(axes: Axes, report: Report) -> None:
     layers = [x for x in report.layers if x.macs and min(x.latency_ms, x.float_latency_ms, x.moved_bytes) > 0]
     for prefix, colour, name in ("float_", BEFORE, "float"), ("", AFTER, "quantized"):
         intensity = [x.macs / getattr(x, f"{prefix}moved_bytes") for x in layers]
-        axes.scatter(
-            intensity, [x.macs / getattr(x, f"{prefix}latency_ms") / 1e6 for x in layers], 16, colour, label=name
-        )
+        rates = [x.macs / getattr(x, f"{prefix}latency_ms") / 1e6 for x in layers]
+        axes.scatter(intensity, rates, 16, colour, label=name)
     if report.roofline:
         rate = report.roofline.gb_per_s
         for index, peak in enumerate(report.roofline.gmacs_per_s.values()):
@@ -194,13 +168,8 @@ def sweep(axes: Axes, found: Found, cost: str) -> None:
     label, unit = _COSTS[cost]
     for name, colour in ("uniform", BEFORE), ("mixed", AFTER):
         rows = [x for x in found[name] if x["error"]]
-        axes.plot(
-            [x[cost] / unit for x in rows],
-            [x["error"] for x in rows],
-            "o-" if cost == "bytes" else "o",
-            color=colour,
-            label=name,
-        )
+        style = "o-" if cost == "bytes" else "o"
+        axes.plot([x[cost] / unit for x in rows], [x["error"] for x in rows], style, color=colour, label=name)
         for x in rows * (name == "uniform"):
             axes.annotate(x["bits"], (x[cost] / unit, x["error"]), (5, 4), textcoords="offset points")
     axes.set(xlabel=label, ylabel="error", xlim=(0, 1.08 * axes.get_xlim()[1]))  # or the clock's noise would fill it

@@ -56,13 +56,8 @@ def _environment() -> "Environment":
     )
     script = (TEMPLATES / "table.js").read_text("utf-8")
     pages.filters["plain"] = wording.plain
-    pages.globals |= {
-        "charts": charts,
-        "text": text,
-        "verdict": verdict,
-        "amount": wording.amount,
-        "error_names": ERROR_NAMES,
-    }
+    pages.globals |= {"charts": charts, "text": text, "verdict": verdict, "amount": wording.amount}
     pages.globals |= {"sources": wording.SOURCES, "speed_up": wording.speed_up, "script": script}
+    pages.globals["error_names"] = ERROR_NAMES
     pages.globals["script_hash"] = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return pages

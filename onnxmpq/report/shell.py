@@ -15,6 +15,5 @@ def _quoted(word: str) -> str:
     if all(letter.isprintable() or unicodedata.category(letter) == "Zs" for letter in word):
         return shlex.quote(word)
     # No quotation mark is left inside, so to a shell without $'…' this is still one word of text.
-    return (
-        "$'" + "".join(chr(x) if 32 <= x < 127 and x not in b"'\\" else f"\\{x:03o}" for x in os.fsencode(word)) + "'"
-    )
+    escaped = "".join(chr(x) if 32 <= x < 127 and x not in b"'\\" else f"\\{x:03o}" for x in os.fsencode(word))
+    return f"$'{escaped}'"

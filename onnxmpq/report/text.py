@@ -11,6 +11,7 @@ from onnxmpq.report.wording import SOURCES, amount, plain, speed_up, table
 
 Found = Mapping[str, Any]
 Rows = tuple[list[Sequence[Any]], Sequence[str]]  # and their headings
+USUAL_FORMATS = "float", "fp16", "fp8", "w8a16", "w8a8", "w4a8", "w4a4", "w2a2", "w8a8d", "w4b128a32"
 LISTED = 12
 
 
@@ -38,21 +39,13 @@ def comparison(found: Found, markdown: bool = False) -> str:
 def inspection(found: Found) -> str:
     """The usual formats alone; the JSON has them all."""
     offered = list(dict.fromkeys(name for layer in found["layers"] for name in layer["costs"]))
-    shown = [
-        name
-        for name in ("float", "fp16", "fp8", "w8a16", "w8a8", "w4a8", "w4a4", "w2a2", "w8a8d", "w4b128a32")
-        if name in offered
-    ]
-    rows = [
-        (
-            x["name"],
-            x["op"],
-            f"{x['params']:,}",
-            f"{x['macs']:,}",
-            *(x["costs"].get(f, {}).get("latency_ms") for f in shown),
-        )
-        for x in found["layers"]
-    ]
+    shown = [name for name in USUAL_FORMATS if name in offered]
+
+    def row(x: Found) -> Sequence[Any]:
+        latencies = (x["costs"].get(name, {}).get("latency_ms") for name in shown)
+        return x["name"], x["op"], f"{x['params']:,}", f"{x['macs']:,}", *latencies
+
+    rows = list(map(row, found["layers"]))
     shapes = ", ".join(f"{plain(name)}={'x'.join(map(str, shape))}" for name, shape in found["shapes"].items())
     heading = f"Latency in ms on {found['target']} ({SOURCES[found['latency_source']]}), for {shapes}"
     size, latency = (amount(quantity, found["float"][quantity]) for quantity in ("bytes", "latency_ms"))

@@ -149,9 +149,8 @@ class BudgetSearch:
     def _check(self, candidate: Candidate, quantity: str) -> Check:
         budget = self.goals.budgets[quantity]
         if quantity == "latency_ms" and (timing := self.evaluator.timing(candidate.built)):
-            return Check(
-                quantity, timing.latency_ms * (1 + max(timing.noise, MIN_TIMING_MARGIN)), budget.of(timing.float_ms)
-            )
+            margin = max(timing.noise, MIN_TIMING_MARGIN)
+            return Check(quantity, timing.latency_ms * (1 + margin), budget.of(timing.float_ms))
         return Check(quantity, self.measure(candidate, quantity), budget.of(self.float_costs[quantity]))
 
     def _corrected(self, candidate: Candidate, quantity: str) -> float:
@@ -183,9 +182,8 @@ class BudgetSearch:
         """The check that a file fails by being slower than the float model. On the float kernels, it need only tie."""
         if not (self._outruns_float and (timing := self.evaluator.timing(candidate.built))):
             return None
-        limit = (
-            timing.float_ms if candidate.predicted["own_kernels"] else self.evaluator.tie_ms(candidate.built, timing)
-        )
+        has_own_kernels = candidate.predicted["own_kernels"]
+        limit = timing.float_ms if has_own_kernels else self.evaluator.tie_ms(candidate.built, timing)
         return Check(SLOWER, timing.latency_ms, limit) if timing.latency_ms > limit else None
 
     def _search(self, objective: str, limits: Limits) -> Array | None:

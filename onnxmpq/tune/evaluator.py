@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxmpq.backends import Backend
-from onnxmpq.formats import Feed, Grid
+from onnxmpq.formats import Grid
 from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.load import load
 from onnxmpq.graph.save import save
@@ -15,15 +15,15 @@ from onnxmpq.metrics import Quality
 from onnxmpq.prepare.calibration import steps_on
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.prepare.pricing import Pricing
-from onnxmpq.prepare.reference import measure_quality
+from onnxmpq.prepare.reference import KEPT_FOR_TIMING_BYTES, measure_quality
 from onnxmpq.prepare.rounding import Encodings, grids_of, nearest_on
+from onnxmpq.problem.shapes import deployed_feed
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import Encoding
 from onnxmpq.quantities import QUANTITIES
 from onnxmpq.runtime.session import Session
 from onnxmpq.runtime.timing import Runner, Timing, time_against
 
-KEPT_FOR_TIMING = 300_000_000  # bytes; a larger float model is loaded anew for each timing
 TIE = 0.03  # a file on the float kernels may be this much slower than the float model, beyond the timing's noise
 TIE_MS, LOOK_UP_MS = 0.002, 0.005  # ...and besides: the clock's grain, and converting what each integer table gives
 RETIMINGS = 2
@@ -47,27 +47,24 @@ class Evaluator:
     given: ModelAndData
     pricing: Pricing
     backend: Backend
-    feed: Feed  # of the deployed shapes
     scratch: Path
     compact: bool = False
     times_closely: bool = False  # more depends on a timing than which file is the faster
 
     def __post_init__(self) -> None:
         self.steps = steps_on(self.backend.target, self.pricing.base.model, self.pricing.base.layers)
+        self.feed = deployed_feed(self.pricing.base.steady, self.given.package.scenario.shapes, self.given.example)
         self.tuned: dict[Built, Quality] = {}  # in the order in which they were run
         self.timed: dict[Built, Timing] = {}
         self._validated: dict[Built, Quality] = {}
         self._built: dict[object, Built] = {}
         self._wide: dict[tuple[str, Grid], Encoding] = {}
-        self._loaded: dict[Built, Session] = {}  # the latest alone
         self._float_runner: Runner | None = None
 
     def encodings(self, allocation: Allocation) -> Encodings:
         """Those that were priced. A wide grid is rounded only now."""
         grids, priced = grids_of(allocation, self.steps, self.backend.target), self.pricing.encodings
-        new = {
-            store: x for store, x in grids.items() if x not in priced.get(store, ()) and (store, x) not in self._wide
-        }
+        new = {x: grid for x, grid in grids.items() if grid not in priced.get(x, ()) and (x, grid) not in self._wide}
         self._wide |= {(store, x.grid): x for store, x in nearest_on(self.pricing.base, new).items()}
         return {store: self._wide.get((store, grid)) or priced[store][grid] for store, grid in grids.items()}
 
@@ -115,14 +112,10 @@ class Evaluator:
         return timing.float_ms * (1 + TIE + timing.noise) + TIE_MS + tables * LOOK_UP_MS
 
     def unload(self) -> None:
-        self._loaded.clear()
-        self.given.reference.make_room(KEPT_FOR_TIMING)
+        self.given.reference.make_room(KEPT_FOR_TIMING_BYTES)
 
     def _session(self, built: Built) -> Session:
-        if built not in self._loaded:
-            self.unload()
-            self._loaded[built] = self.given.reference.open(built.path, self.backend.fuses)
-        return self._loaded[built]
+        return self.given.reference.latest(built.path, self.backend.fuses)
 
     def _runners(self, built: Built) -> tuple[Runner, Runner]:
         """Of the float model and of the file; the sessions that measure quality, where they are the same."""

@@ -73,7 +73,7 @@ class Improvement:
         yield MIXED, self._uniform
         yield GPTQ, self._nearest
         refinement = Refinement(self.search.evaluator, self.verdict.candidate.built.allocation)
-        deadline = self.search.deadline if self.search.deadline.is_set else Deadline.after(self.plan.refining_time)
+        deadline = asked if (asked := self.search.deadline) != Deadline() else Deadline.after(self.plan.refining_time)
         deadline, reserve = deadline.part(time_share), refinement.reserve_seconds
         yield ADAROUND, partial(self._refined, ADAROUND, refinement, deadline.part(LEARNING_SHARE, reserve))
         yield TRAINING, partial(self._refined, TRAINING, refinement, deadline.part(1, reserve))

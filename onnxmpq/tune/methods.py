@@ -22,6 +22,7 @@ from onnxmpq.tune.budgets import Method
 from onnxmpq.tune.evaluator import Evaluator
 from onnxmpq.tune.indexing import index_for, performance_of
 
+FRONT = "error", "bytes", "latency_ms"
 REAL_SAMPLES, REWARD_SAMPLES = 32, 8
 
 
@@ -30,31 +31,21 @@ class Methods:
         self.evaluator, self.deployment, self.space, self.request = evaluator, deployment, space, request
         self.given, self.pricing = evaluator.given, evaluator.pricing
         self.front: list[dict[str, float]] = []  # predicted, from the latest evolution
-        self._qualities: dict[tuple[bytes, int], Quality] = {}
+        self.qualities: dict[tuple[bytes, int], Quality] = {}
         self._open_simulator = cache(self._simulator)
 
     def chosen(self) -> Method | None:
         """None for the exact search, which is also the one for a model with nothing to choose."""
         if not self.pricing.base.layers:
             return None
-        return {
-            "evoq": self.by_evoq,
-            "haq": self.by_haq,
-            "quide": self.by_quide,
-            "uniform": self.space.best_uniform,
-        }.get(self.request.search)
-
-    @property
-    def evaluations(self) -> int:
-        return len(self._qualities)
+        methods: dict[str, Method] = {"evoq": self.by_evoq, "haq": self.by_haq, "quide": self.by_quide}
+        return self.space.best_uniform if self.request.search == "uniform" else methods.get(self.request.search)
 
     def by_evoq(self, objective: str, limits: Limits, score: evoq.Score | None = None) -> Array | None:
         problem, seeds = self.space.problem, self.space.uniform_choices()
         found = evoq.evolve(problem, objective, limits, self._rng(), seeds=seeds, evaluate=self.error, score=score)
         totals = problem.totals(found.front)
-        self.front = [
-            {q: float(totals[q][i]) for q in ("error", "bytes", "latency_ms")} for i in range(len(found.front))
-        ]
+        self.front = [{q: float(totals[q][i]) for q in FRONT} for i in range(len(found.front))]
         return found.best
 
     def by_quide(self, objective: str, limits: Limits) -> Array | None:
@@ -70,9 +61,7 @@ class Methods:
     def by_haq(self, objective: str, limits: Limits) -> Array | None:
         search = partial(haq.search, self.space.problem, objective, limits, self.observed(), self._rng())
         if self.request.real_reward:
-            return search(
-                episodes=haq.EPISODES // 3, evaluate=lambda choice: self.quality(choice, REWARD_SAMPLES).guide
-            )
+            return search(episodes=haq.EPISODES // 3, evaluate=lambda x: self.quality(x, REWARD_SAMPLES).guide)
         return search(episodes=haq.EPISODES)
 
     def observed(self) -> haq.Layers:
@@ -86,13 +75,13 @@ class Methods:
 
     def quality(self, choice: Array, samples: int = REAL_SAMPLES) -> Quality:
         """From real forward passes, all in one session."""
-        if (key := (choice.tobytes(), samples)) not in self._qualities:
+        if (key := (choice.tobytes(), samples)) not in self.qualities:
             allocation, (simulator, session) = self.space.allocation(choice), self._open_simulator()
             steps, target, ranges = self.deployment.steps, self.deployment.backend.target, self.pricing.prices.ranges
             settings = simulator.weights(self.evaluator.encodings(allocation))
             settings |= simulator.settings(quantizers_of(steps, target, allocation, ranges))
-            self._qualities[key] = self.given.simulated_quality(session, settings, samples)
-        return self._qualities[key]
+            self.qualities[key] = self.given.simulated_quality(session, settings, samples)
+        return self.qualities[key]
 
     def _simulator(self) -> tuple[Simulator, Session]:
         simulator = Simulator(self.pricing.base.steady, self.deployment.steps)

@@ -173,6 +173,5 @@ class QualitySearch:
             """Between two close files, the summed latencies are steadier than a brief timing."""
             return candidate.built.amounts.get(objective, candidate.predicted[objective])
 
-        return min(
-            held, new, key=self._error if math.isclose(cost(held), cost(new), rel_tol=tie_of(objective)) else cost
-        )
+        is_tie = math.isclose(cost(held), cost(new), rel_tol=tie_of(objective))
+        return min(held, new, key=self._error if is_tie else cost)

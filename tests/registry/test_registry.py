@@ -152,9 +152,10 @@ def test_a_registry_that_breaks_during_the_work_does_not_hide_the_result():
         Path("releases").write_text("now a file")
         yield from ({"x": x[None]} for x in np.load("data.npz")["x"])
 
-    result = onnxmpq.quantize("net.onnx", samples(), registry="releases", **OPTIONS)
+    with pytest.raises(onnxmpq.InputError, match=r"not released.*releases/net") as refusal:
+        onnxmpq.quantize("net.onnx", samples(), registry="releases", **OPTIONS)
+    (result,) = refusal.value.results
     assert (result.met, result.path.exists(), result.release) == (True, True, None)
-    assert "releases/net" in result.release_error
 
 
 def test_the_command_then_names_the_model_and_exits_2(monkeypatch):
