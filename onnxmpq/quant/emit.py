@@ -22,6 +22,7 @@ from onnxmpq.graph.surgery import pruned
 from onnxmpq.hardware.target import Target
 from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import MIN_SPAN, Encoding, Range
+from onnxmpq.quant.signed import with_signed_pairs_carried
 from onnxmpq.quant.weights import WeightWriter, opset_for
 
 SEEN_THROUGH = {*MOVERS, "Relu", "Clip"}  # a runtime carries a pair across these, to whatever stands beyond them
@@ -105,6 +106,7 @@ class Emitter:
                 self.integers[tensor] = graph.nodes[-1].input[0]
         result = graph.finish()
         result = pruned(replace(result, weights={k: v for k, v in result.weights.items() if k not in replaced}))
+        result = with_signed_pairs_carried(result)
         named = {layer.name for layer in layers} | {node.name for node in chancy_nodes(result)}
         return with_short_names(result, named) if self.compact else result
 
