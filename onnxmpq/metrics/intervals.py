@@ -1,6 +1,7 @@
 """95% confidence intervals, from one value per sample. The rows of a sample, such as its tokens, count as one."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,15 @@ import numpy as np
 from onnxmpq.formats import Array
 
 Interval = tuple[float, float]
+
+FOLDS = 16
+UNSEEN = 2  # changed answers that the samples may have been spared by chance
+
+
+def pooled(values: Array, rows: Array, groups: Array) -> tuple[Array, Array]:
+    """Each group's mean over its rows, and their number as if groups had one sample each. Groups count from 0."""
+    sizes = np.bincount(groups, rows)
+    return np.bincount(groups, values * rows) / np.maximum(sizes, 1), sizes * len(sizes) / len(groups)
 
 
 def margin(standard_error: float, count: int) -> float:
@@ -42,10 +52,25 @@ def of_drop(lost: Array, rows: Array, may_gain: bool) -> Interval:
     return 100 * max(mean - half, -may_gain), 100 * min(mean + half, 1)
 
 
+def of_folds(drop: Callable[[Array], float], groups: Array, step: float, may_gain: bool) -> Interval:
+    """For a `drop` of any set of samples, by a jackknife. `step` is what one changed answer adds to it."""
+    value, folds = drop(np.arange(len(groups))), min(FOLDS, int(groups.max()) + 1)
+    if not math.isfinite(value):
+        return math.inf, math.inf
+    others = [drop(np.flatnonzero(groups % folds != fold)) for fold in range(folds) if folds > 1]
+    standard_error = float(np.std(others or 0)) * math.sqrt(folds - 1)
+    unseen = UNSEEN * step * len(groups) / (groups.max() + 1)
+    if may_gain or value <= 0:
+        half = max(margin(standard_error, folds), unseen)
+        return value - half * may_gain, value + half
+    factor = math.exp(min(margin(log_spread(value, standard_error), folds), 700))
+    return value / factor, max(value * factor, value + unseen)
+
+
 def _mean(values: Array, rows: Array) -> tuple[float, float]:
     """Over all rows, with its standard error."""
     with np.errstate(all="ignore"):
-        mean = float(np.average(values, weights=rows))
+        mean = float(values @ rows / rows.sum())
         return mean, float(np.linalg.norm((values - mean) * rows) / rows.sum())
 
 

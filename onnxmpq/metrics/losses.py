@@ -16,7 +16,7 @@ MIN_DOUBT = 0.2  # the least 1 − Σp² at which KL still feels a change in the
 class Cosine:
     """1 − cosine."""
 
-    def compare(self, tally: Tally, reference: Array, result: Array, labels: Array | None) -> Tally:
+    def compare(self, tally: Tally, reference: Array, result: Array) -> Tally:
         ref, y = (values.reshape(-1, values.shape[-1]) for values in aligned(reference, result))
         distance = float(np.mean(0.5 * np.square(unit_rows(ref) - unit_rows(y)).sum(-1))) if len(ref) else 0.0
         return replace(tally, divergence=distance, softened=distance, rows=len(ref))
@@ -46,17 +46,15 @@ class Divergence:
             loss = replace(loss, temperature=loss.temperature * 2**0.5)
         return loss
 
-    def compare(self, tally: Tally, reference: Array, result: Array, labels: Array | None) -> Tally:
+    def compare(self, tally: Tally, reference: Array, result: Array) -> Tally:
         ref, y = (values.reshape(-1, values.shape[-1]) for values in aligned(reference, result))
         if not len(ref):  # such a sample weighs nothing
-            return replace(tally, agreement=1.0, correct=None if labels is None else (1.0, 1.0), rows=0)
+            return replace(tally, rows=0)
         hidden = ~(np.abs(reference) < MASKED).reshape(ref.shape)
-        ref, y = (np.where(hidden, -MASKED, self._logits(v)) if hidden.any() else self._logits(v) for v in (ref, y))
-        kl, want, got = divergence(ref, y), ref.argmax(-1), y.argmax(-1)
-        tally = replace(tally, divergence=kl, agreement=float(np.mean(want == got)), rows=len(ref))
-        correct = None if labels is None else (float(np.mean(want == labels)), float(np.mean(got == labels)))
+        ref, y = (np.where(hidden, -MASKED, self.logits(v)) if hidden.any() else self.logits(v) for v in (ref, y))
+        kl = divergence(ref, y)
         softened = kl if self.temperature == 1 else divergence(ref, y, self.temperature)
-        return replace(tally, softened=softened, correct=correct)
+        return replace(tally, divergence=kl, softened=softened, rows=len(ref))
 
     def slope(self, reference: Array, y: Array, labels: Array | None) -> Array:
         p, q = self._softened(reference), self._softened(y)
@@ -70,8 +68,8 @@ class Divergence:
         v = z - p * z.sum(-1, keepdims=True)  # its covariance is diag(p) − ppᵀ, the curvature of KL
         return v / np.maximum(y, TINY) if self.probabilities else v
 
-    def _logits(self, scores: Array) -> Array:
+    def logits(self, scores: Array) -> Array:
         return np.log(np.maximum(scores, TINY)) if self.probabilities else scores
 
     def _softened(self, scores: Array) -> Array:
-        return softmax(self._logits(scores) / self.temperature)
+        return softmax(self.logits(scores) / self.temperature)

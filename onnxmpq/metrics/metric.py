@@ -1,18 +1,20 @@
 """A task's error: how to measure it, and how to probe its curvature."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Feed
+from onnxmpq.metrics.classes import Accuracy
 from onnxmpq.metrics.distances import TINY, aligned, mismatch
-from onnxmpq.metrics.intervals import of_drop, of_error
+from onnxmpq.metrics.intervals import of_drop, of_error, pooled
 from onnxmpq.metrics.losses import Cosine, Divergence
-from onnxmpq.metrics.outputs import Output, describe_output
-from onnxmpq.metrics.quality import Quality, Tally
+from onnxmpq.metrics.measures import Measure
+from onnxmpq.metrics.outputs import Output, describe_output, variation
+from onnxmpq.metrics.quality import Points, Quality, Tally
 from onnxmpq.metrics.tasks import TASKS
 from onnxmpq.task_names import Task
 
@@ -24,6 +26,8 @@ class Metric:
     discrete: Sequence[str] = field(default_factory=list)
     loss: Cosine | Divergence | None = None
     noise_weight: float = 0.0  # of the scores' own noise/signal ratio in `Quality.guide`, beside their KL
+    measure: Measure | None = None
+    varying_share: float | None = None
 
     @property
     def has_scores(self) -> bool:
@@ -41,11 +45,14 @@ class Metric:
             differing = np.array([mismatch(reference[name], result[name]) for name in self.discrete])
             tally = Tally(np.concatenate([[], *noise]), np.concatenate([[], *signal]), differing)
             first = self.outputs[0].name if self.outputs else ""
-            return self.loss.compare(tally, reference[first], result[first], labels) if self.loss else tally
+            tally = self.loss.compare(tally, reference[first], result[first]) if self.loss else tally
+            return replace(tally, marks=self.measure.compare(reference, result, labels)) if self.measure else tally
 
-    def total(self, tallies: Iterable[Tally]) -> Quality:
-        all_ = list(tallies)
-        rows = np.array([tally.rows for tally in all_])
+    def total(self, tallies: Iterable[Tally], groups: Iterable[Hashable] | None = None) -> Quality:
+        """`groups` has an id for each sample. Samples that share one, such as a clip's frames, are one observation."""
+        all_, places = list(tallies), dict[Hashable, int]()
+        ids = np.array([places.setdefault(x, len(places)) for x in (range(len(all_)) if groups is None else groups)])
+        rows = np.array([tally.rows for tally in all_]) if any(tally.rows for tally in all_) else np.ones(len(all_))
         with np.errstate(all="ignore"):
             # Each sample's share of each part's noise-to-signal ratio, scaled so that their mean is the ratio.
             ratios = np.stack([t.noise for t in all_]) / np.maximum(np.mean([t.signal for t in all_], axis=0), TINY)
@@ -54,37 +61,26 @@ class Metric:
             if self.loss:
                 errors = np.array([tally.divergence for tally in all_])
                 guides = np.array([tally.softened for tally in all_]) + ratios @ np.concatenate(self._part_weights)
-            error, guide = (np.average(values, weights=rows) for values in (errors, guides))
-            measures = error, errors.std() / np.sqrt(len(errors)), guide, ratios.mean(axis=0).max(initial=0)
-
-        def percent(values: list[float]) -> float | None:
-            return 100 * float(np.average(values, weights=rows)) if values else None
-
-        error, standard_error, guide, noise_ratio = (max(float(x), 0) if np.isfinite(x) else np.inf for x in measures)
-        worst_part, worst_output = (
-            x[:, np.nan_to_num(x).clip(0, 1e30).mean(axis=0).argmax()] if x.size else 0.0 * rows
-            for x in (ratios, differing)
-        )
-        points = mismatches = of_drop(worst_output, rows, may_gain=False)
-        if all(t.correct for t in all_):
-            points = of_drop(np.array([t.correct[0] - t.correct[1] for t in all_ if t.correct]), rows, may_gain=True)
-        elif self.has_scores:
-            points = of_drop(np.array([1 - (t.agreement or 0) for t in all_]), rows, may_gain=False)
-        return Quality(
-            error,
-            standard_error,
-            guide,
-            noise_ratio,
-            discrete_mismatch=float(differing.mean(axis=0).max(initial=0)),
-            agreement=percent([t.agreement for t in all_ if t.agreement is not None]),
-            accuracy=percent([t.correct[1] for t in all_ if t.correct]),
-            float_accuracy=percent([t.correct[0] for t in all_ if t.correct]),
-            samples=len(all_),
-            error_interval=of_error(errors, rows),
-            noise_interval=of_error(worst_part, np.ones(len(rows))),
-            mismatch_interval=mismatches,
-            points_interval=points,
-        )
+            by_group, noises = pooled(errors, rows, ids), _worst(ratios)
+            mismatch_, mismatches = (
+                float(_worst(differing).mean()),
+                of_drop(*pooled(_worst(differing), rows, ids), False),
+            )
+            points = Points(100 * mismatch_, mismatches, 100 * mismatch_, mismatches)
+            return Quality(
+                error=_bounded(np.average(errors, weights=rows)),
+                standard_error=_bounded(by_group[0].std() / np.sqrt(len(places))),
+                guide=_bounded(np.average(guides, weights=rows)),
+                noise_ratio=_bounded(noises.mean()),
+                discrete_mismatch=mismatch_,
+                samples=len(places),
+                error_interval=of_error(*by_group),
+                noise_interval=of_error(*pooled(noises, np.ones(len(ids)), ids)),
+                mismatch_interval=mismatches,
+                points=self.measure.total([t.marks for t in all_ if t.marks], ids) if self.measure else points,
+                errors=tuple(map(_bounded, errors)),
+                varying_share=self.varying_share,
+            )
 
     def slope(self, reference: Feed, result: Feed, labels: Array | None = None) -> Feed:
         """The gradient of one sample's `Quality.guide` at each float output. `labels` add a little cross-entropy."""
@@ -131,13 +127,28 @@ def fit_metric(task: Task, references: Sequence[Feed], noise_weight: float = 0.0
             )
     outputs = [describe_output(name, [reference[name] for reference in references]) for name in floats]
     discrete = [name for name in references[0] if name not in floats]
+    share = None
+    if floats and (power := float(outputs[0].power[outputs[0].part].mean())):
+        share = min(float(variation([x[floats[0]] for x in references]).mean()) / power, 1)
     if not (fit_loss := TASKS[task].fit_loss):
-        return Metric(task, outputs, discrete)
+        return Metric(task, outputs, discrete, varying_share=share)
     if not floats or references[0][floats[0]].shape[-1:] < (2,):
         raise InputError(
             f"--task {task} needs a float output with two or more values on its last axis. Use --task tensor."
         )
-    return Metric(task, outputs, discrete, fit_loss([x[floats[0]] for x in references]), noise_weight)
+    loss = fit_loss([x[floats[0]] for x in references])
+    measure = Accuracy(floats[0], loss) if isinstance(loss, Divergence) else None
+    return Metric(task, outputs, discrete, loss, noise_weight, measure, share)
+
+
+def _worst(columns: Array) -> Array:
+    """The one with the largest mean."""
+    means = np.nan_to_num(columns, nan=1e30).clip(0, 1e30).mean(axis=0)
+    return columns[:, means.argmax()] if means.size else np.zeros(len(columns))
+
+
+def _bounded(error: float) -> float:
+    return max(float(error), 0) if np.isfinite(error) else np.inf
 
 
 def _curvature(output: Output, weights: Array, y: Array) -> Array:

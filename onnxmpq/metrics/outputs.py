@@ -1,5 +1,6 @@
 """A float output may join quantities of different scale, such as boxes and scores. Each counts separately."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,17 @@ def describe_output(name: str, values: list[Array]) -> Output:
         if part.any() and np.count_nonzero(np.diff(part)) < MAX_PART_RUNS:
             return Output(name, axis, part, np.bincount(part, power) / np.bincount(part))
     return whole
+
+
+def variation(values: list[Array]) -> Array:
+    """The variance between samples at each place. Axes whose size changes, and the batch's, are taken as one place."""
+    shape = values[0].shape
+    free = tuple(axis for axis in range(len(shape)) if not axis or any(x.shape[axis] != shape[axis] for x in values))
+    count = sum(math.prod(x.shape[axis] for axis in free) for x in values)
+    mean = sum(aligned(x, x)[0].sum(free, np.float64, keepdims=True) for x in values) / max(count, 1)
+    offset = np.asarray(mean, np.float32)
+    squares = sum(np.square(aligned(x, x)[0] - offset).sum(free, np.float64, keepdims=True) for x in values)
+    return np.asarray(squares / max(count - 1, 1))
 
 
 def _along(values: Array, axis: int) -> Array:

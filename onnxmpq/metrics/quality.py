@@ -1,12 +1,39 @@
 """What a comparison with the float model found."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxmpq.formats import Array
 from onnxmpq.metrics.distances import TINY
+from onnxmpq.metrics.flips import Margins
 from onnxmpq.metrics.intervals import Interval
+
+
+class Marks(NamedTuple):
+    """One sample's answers, as the task's measure marked them."""
+
+    before: Array  # the float model's, against the labels or else its own answers
+    after: Array
+    agreed: Array  # against the float model's answers
+    is_labelled: bool
+    margins: Margins | None
+    classes: Array | None  # that the float model answered
+
+
+@dataclass(frozen=True)
+class Points:
+    """By the task's measure."""
+
+    drop: float
+    interval: Interval
+    expected_drop: float
+    expected_interval: Interval
+    agreement: float | None = None
+    float_accuracy: float | None = None
+    accuracy: float | None = None
+    distinct_answers: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +45,8 @@ class Tally:
     differing: Array  # per discrete output: the share of values that differ
     divergence: float = 0.0  # this and the following are means over the sample's rows
     softened: float = 0.0
-    agreement: float | None = None
-    correct: tuple[float, float] | None = None  # the float model's accuracy, then this one's
     rows: int = 1
+    marks: Marks | None = None
 
 
 @dataclass(frozen=True)
@@ -41,28 +67,51 @@ class Quality:
     guide: float  # the error as the prices see it; a steadier way to rank candidates
     noise_ratio: float  # of the worst part of any float output
     discrete_mismatch: float  # of the worst integer, boolean or text output
-    agreement: float | None  # top-1, in percent, as are the accuracies
-    accuracy: float | None
-    float_accuracy: float | None
-    samples: int
+    samples: int  # a group counts as one
     error_interval: Interval
     noise_interval: Interval
     mismatch_interval: Interval  # in points
-    points_interval: Interval  # of the drop in accuracy or agreement
+    points: Points
+    errors: tuple[float, ...]  # each sample's, in order
+    varying_share: float | None  # of the power of the float model's first float output: what differs between samples
     own: OwnScore | None = None
 
     @property
-    def drop_interval(self) -> Interval:
-        return self.own.interval if self.own else self.points_interval
+    def drop(self) -> float:
+        """Points of the task's measure lost. With the user's metric, in its units."""
+        return (self.own or self.points).drop
 
     @property
-    def drop(self) -> float:
-        """Points of accuracy lost; without labels, of agreement. With the user's metric, in its units."""
-        if self.own:
-            return self.own.drop
-        if self.accuracy is not None and self.float_accuracy is not None:
-            return self.float_accuracy - self.accuracy
-        return 100 * self.discrete_mismatch if self.agreement is None else 100 - self.agreement
+    def drop_interval(self) -> Interval:
+        return (self.own or self.points).interval
+
+    @property
+    def expected_drop(self) -> float:
+        """On fresh data. It moves smoothly with the noise, where the counted drop moves by whole answers."""
+        return self.own.drop if self.own else self.points.expected_drop
+
+    @property
+    def expected_drop_interval(self) -> Interval:
+        return self.own.interval if self.own else self.points.expected_interval
+
+    @property
+    def agreement(self) -> float | None:
+        """The task's measure in percent, with the float model's answers as the truth."""
+        return self.points.agreement
+
+    @property
+    def accuracy(self) -> float | None:
+        """The same against the labels."""
+        return self.points.accuracy
+
+    @property
+    def float_accuracy(self) -> float | None:
+        return self.points.float_accuracy
+
+    @property
+    def distinct_answers(self) -> int | None:
+        """The classes that the float model answered."""
+        return self.points.distinct_answers
 
     @property
     def sqnr_db(self) -> float:
