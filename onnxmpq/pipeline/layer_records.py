@@ -34,7 +34,7 @@ def layer_records(
         elif format_.dynamic:
             price += prices.dynamic[layer.input]
         size = pricing.sizes[layer.store][encoding.grid] if encoding else layer.array.nbytes
-        if encoding and encoding is not pricing.encodings[layer.store].get(encoding.grid):
+        if encoding and encoding is not pricing.encodings.get(layer.store, {}).get(encoding.grid):
             size = stored_bytes(layer, encoding.grid, encoding.codes)
         moved_bits = work.weights * _bits_in_memory(layer, format_, target)
         moved_bits += (work.reads + work.writes) * format_.activation_bits
