@@ -13,8 +13,11 @@ from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
 DEFAULT_DISCRETE_MISMATCH = 0.08
 INFERRED_NOISE_WEIGHT = 0.1
-COLLAPSED_AGREEMENT, COLLAPSED_SQNR_DB = 50.0, 6.0
+# The least quality of any file: the points of its answers that change, and its dB.
+FLOOR, FLOOR_UNDER_MAX_DROP = (20.0, 10.0), (50.0, 6.0)
+FLOOR_ERROR = 0.05  # what the guard on variation takes the floor to allow
 DROP, MISMATCH = "drop in", "share of integer outputs changed"  # names of checks
+VARIATION, CHANGED = "share of the variation between samples lost", "share of answers changed, in points,"
 SLOWER = "latency in ms, beside the float model's,"
 
 ROUNDING = 1e-9  # a share by which a value that is at its limit may pass it: 100 − 100·(99/100) is not 1 in floats
@@ -121,9 +124,10 @@ class Goals:
         return 0.0 if task_given else INFERRED_NOISE_WEIGHT
 
     def check_applies_to(self, metric: Metric) -> None:
-        if self.max_drop is not None and not (metric.has_scores or metric.discrete or self.by_own_metric):
+        if self.max_drop is not None and not (metric.has_drop or self.by_own_metric):
             raise InputError(
-                f"--max-drop needs class scores, but the task is {metric.task}. Use --max-error or --task classify."
+                f"--max-drop needs class scores or another measure, but the task is {metric.task}. "
+                "Use --max-error, or name the task with --task."
             )
 
     @property
@@ -133,20 +137,26 @@ class Goals:
 
     def checks(self, metric: Metric, quality: Quality) -> list[Check]:
         """The user's quality goals or, without any, the default goal."""
-        error, checks = (quality.error, quality.error_interval[1]), []
+        error, checks, rule = (quality.error, quality.error_interval[1]), [], TASKS[metric.task]
         if self.max_error is not None:
             checks.append(Check(ERROR, error[0], self.max_error, error[1]))
         if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
-            checks.append(Check(ERROR, quality.guide, TASKS[metric.task].default_error))
+            checks.append(Check(ERROR, quality.guide, rule.default_error))
         elif self.max_drop is not None:
             name = f"{DROP} {quality.own.name if quality.own else 'points'}"
             checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1]))
+        if quality.guard and not self.by_own_metric:
+            allowed = self.max_error if self.max_error is not None else rule.default_error * (self.max_drop or 1)
+            limit = quality.guard.limit(allowed, self.max_drop)
+            checks.append(Check(VARIATION, quality.variation_lost, limit, quality.variation_interval[1]))
         if self.has_quality_goal:
             return checks + self.collapse_checks(quality)
         if metric.outputs:
             checks.append(Check("noise/signal", quality.noise_ratio, DEFAULT_NOISE, quality.noise_interval[1]))
-        if metric.has_scores:
-            checks.append(Check("KL", error[0], DEFAULT_KL, error[1]))
+        if metric.loss and rule.bounds_error:
+            checks.append(Check(rule.error_name, error[0], rule.default_error, error[1]))
+        if metric.measure and metric.measure.default_change and quality.agreement is not None:
+            checks.append(Check(CHANGED, 100 - quality.agreement, metric.measure.default_change))
         if metric.discrete:
             upper = quality.mismatch_interval[1] / 100
             checks.append(Check(MISMATCH, quality.discrete_mismatch, DEFAULT_DISCRETE_MISMATCH, upper))
@@ -156,11 +166,15 @@ class Goals:
         """What any model must pass, unless the user allowed its error outright."""
         if self.max_error is not None:
             return []
-        checks = [Check("noise/signal", quality.noise_ratio, 10 ** (-COLLAPSED_SQNR_DB / 10))]
+        points, sqnr_db = FLOOR if self.max_drop is None else FLOOR_UNDER_MAX_DROP
+        points = points if self.by_own_metric else max(points, self.max_drop or 0)
+        checks = [Check("noise/signal", quality.noise_ratio, most_noise := 10 ** (-sqnr_db / 10))]
         if quality.agreement is not None:
-            checks.append(Check("top-1 disagreement in points", 100 - quality.agreement, 100 - COLLAPSED_AGREEMENT))
+            checks.append(Check(CHANGED, 100 - quality.agreement, points))
         if quality.discrete_mismatch:
-            checks.append(Check(MISMATCH, quality.discrete_mismatch, COLLAPSED_AGREEMENT / 100))
+            checks.append(Check(MISMATCH, quality.discrete_mismatch, points / 100))
+        if quality.guard and self.max_drop is None:
+            checks.append(Check(VARIATION, quality.variation_lost, max(quality.guard.limit(FLOOR_ERROR), most_noise)))
         return checks
 
     def first_guess(self, metric: Metric) -> float:
@@ -168,7 +182,7 @@ class Goals:
         if self.max_error is not None:
             return self.max_error
         if self.max_drop is not None and not self.by_own_metric:
-            return DEFAULT_KL * (self.max_drop or LEAST_STEERED_DROP)
+            return TASKS[metric.task].error_per_point * (self.max_drop or LEAST_STEERED_DROP)
         return TASKS[metric.task].default_error
 
 

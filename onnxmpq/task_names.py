@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Task = Literal["classify", "next-token", "embed", "tensor"]
+Task = Literal["classify", "multi-label", "next-token", "regress", "detect", "rank", "embed", "tensor"]

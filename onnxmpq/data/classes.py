@@ -1,25 +1,32 @@
 """Turn the names of classes into their indices."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from onnxmpq.data.files import beside
+from onnxmpq.data.files import beside, read_settings
 from onnxmpq.data.samples import Sample
+from onnxmpq.errors import InputError
 from onnxmpq.formats import Array, Feed
 
 CHECKED_SAMPLES = 32
 
 
+def model_config(model: Path | None) -> dict[str, Any]:
+    """The config.json beside the model. The user did not name it, so one that cannot be read is passed over."""
+    with suppress(InputError):
+        return read_settings(beside(model, "config.json"))
+    return {}
+
+
 def class_indices(model: Path | None) -> dict[str, int]:
-    """By lower-case name, from the id2label of a config.json beside the model."""
+    """By lower-case name, from the config's id2label."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        if config := beside(model, "config.json"):
-            names = json.loads(config.read_bytes())["id2label"]
-            return {key(form): int(i) for i, name in names.items() for form in (*name.split(","), name)}
+        names = model_config(model)["id2label"]
+        return {key(form): int(i) for i, name in names.items() for form in (*name.split(","), name)}
     return {}
 
 

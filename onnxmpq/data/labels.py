@@ -1,43 +1,66 @@
-"""Class labels, from an array, an .npy file or a CSV file."""
+"""Labels, from an array or a file. What they mean is for the task to say."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path, PureWindowsPath
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
+from onnxmpq.data.annotations import read_coco, read_masks
 from onnxmpq.data.arrays import reading
 from onnxmpq.data.classes import key
 from onnxmpq.data.samples import Sample
 from onnxmpq.data.tables import Row, Table, read_table
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Array
+from onnxmpq.metrics.measures import is_whole
 
-Labels = str | os.PathLike[str] | Array | Sequence[int]
-LABEL_HEADINGS = ("label", "labels", "class", "class_id", "target", "y")
+Labels = str | os.PathLike[str] | Array | Sequence[Any]
+LABEL_HEADINGS = ("label", "labels", "class", "class_id", "target", "y", "relevance")
+QUERY_HEADINGS = ("query_id", "qid", "query")
 INDEX_HEADING = r"|unnamed:_\d+|index|idx|id"  # pandas leaves its index's heading empty, and reads that as Unnamed: 0
 
 
-def labelled(samples: Sequence[Sample], labels: Array | Sequence[int], rows: Sequence[int]) -> list[Sample]:
+def labelled(samples: Sequence[Sample], labels: Array | Sequence[Any], rows: Sequence[int]) -> list[Sample]:
     """`samples` with their labels. `rows` is the batch size of each."""
-    values = np.asarray(labels)
-    if values.dtype.kind not in "biuf" or not np.all((values >= 0) & (values < np.inf) & (values == np.floor(values))):
-        raise InputError("The labels are not class indices. Give whole numbers, counting from 0.")
-    if not values.ndim or not 0 <= len(values) - sum(rows) < min(rows):  # a fixed batch may leave some rows over
-        raise InputError(f"There are {values.size} labels for {sum(rows)} samples. Give one per sample, in order.")
-    parts = np.split(values.astype(np.int64), np.cumsum(rows))
-    return [replace(sample, labels=part.ravel()) for sample, part in zip(samples, parts, strict=False)]
+    try:
+        values = [np.asarray(x) for x in (labels if isinstance(labels, list | tuple) else np.atleast_1d(labels))]
+    except ValueError as error:
+        raise InputError("The labels are not arrays of numbers. Give a number or an array for each sample.") from error
+    if not all(x.dtype.names or (x.dtype.kind in "biuf" and np.isfinite(x).all()) for x in values):
+        raise InputError("The labels are not all finite numbers. Give classes as whole numbers, counting from 0.")
+    if not 0 <= len(values) - sum(rows) < min(rows):  # a fixed batch may leave some rows over
+        raise InputError(f"There are {len(values)} labels for {sum(rows)} samples. Give one per sample, in order.")
+    parts = (values[end - count : end] for count, end in zip(rows, np.cumsum(rows), strict=True))
+    return [replace(sample, labels=_batch(part)) for sample, part in zip(samples, parts, strict=True)]
 
 
-def read_labels(path: Path, files: Sequence[Path], classes: Mapping[str, int]) -> tuple[Array, list[str]]:
-    """The labels, and a note on the column that held them. `files` hold the samples, if they are a folder's."""
+def _batch(rows: Sequence[Array]) -> Array:
+    if rows[0].dtype.names:
+        objects = np.concatenate(rows)
+        objects["picture"] = np.repeat(np.arange(len(rows)), [len(x) for x in rows])
+        return objects
+    if len({x.shape for x in rows}) > 1:
+        raise InputError("The labels of one batch differ in shape. Give them all one size.")
+    batch = rows[0][None] if len(rows) == 1 else np.stack(rows)
+    batch = batch.astype(np.int64) if batch.ndim < 3 and is_whole(batch) else batch
+    return batch.ravel() if rows[0].size == 1 else batch
+
+
+def read_labels(path: Path, files: Sequence[Path], classes: Mapping[str, int]) -> tuple[Array | list[Array], list[str]]:
+    """The labels, and a note on the columns that held them. `files` hold the samples, if they are a folder's."""
+    if path.is_dir():
+        return read_masks(path, files), []
     if not path.is_file():
-        raise InputError(f"There is no label file at {path}. Give an .npy or .csv file.")
+        raise InputError(f"There are no labels at {path}. Give an .npy, .csv or COCO .json file, or a folder of masks.")
+    if path.suffix.lower() == ".json":
+        return read_coco(path, files, classes), []
     if path.suffix.lower() == ".npy":
         with reading(path):
             return np.load(path), []
@@ -60,17 +83,21 @@ def read_labels(path: Path, files: Sequence[Path], classes: Mapping[str, int]) -
         columns = [i for i, cell in enumerate(rows[0].cells if rows else []) if i != naming and index(cell) is not None]
     if table.heading:
         columns = [i for i in columns if not re.fullmatch(INDEX_HEADING, table.names[i])]
-    if len(columns) != 1:
-        raise InputError(f"{path} has {len(columns)} columns of numbers. Head the one with the class indices 'label'.")
-    (column,) = columns
-    if wrong := next((row for row in rows if index(row.cells[column]) is None), None):
-        raise InputError(
-            f"{path}, line {wrong.line}: {wrong.cells[column]!r} is not a class index. "
-            "Give whole numbers, or put a config.json with an id2label beside the model."
-        )
+    query = next((table.names.index(name) for name in QUERY_HEADINGS if name in table.names), None)
+    if not (columns := [i for i in columns if i != query]):
+        raise InputError(f"{path} has 0 columns of numbers. Head the one with the class indices 'label'.")
+    for row, column in product(rows, columns):
+        if index(row.cells[column]) is None:
+            raise InputError(
+                f"{path}, line {row.line}: {row.cells[column]!r} is not a number or a class. "
+                "Give numbers, or put a config.json with an id2label beside the model."
+            )
+    values = np.array([[index(row.cells[column]) for column in columns] for row in rows])
+    if query is not None and "relevance" in table.names:
+        values = np.c_[np.unique([row.cells[query] for row in rows], return_inverse=True)[1], values]
     matched = "in order" if naming is None else f"by the file names in {table.describe(naming)}"
-    note = f"Labels were read from {table.describe(column)} of {path.name}, {matched}."
-    return np.array([index(row.cells[column]) for row in rows]), [note] * (table.width > 1)
+    held = table.describe(columns[0]) if len(columns) == 1 else f"{len(columns)} columns"
+    return values, [f"Labels were read from {held} of {path.name}, {matched}."] * (table.width > 1)
 
 
 def _by_file(path: Path, rows: list[Row], files: Sequence[Path]) -> tuple[int | None, list[Row]]:

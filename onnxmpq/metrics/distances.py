@@ -21,8 +21,14 @@ def aligned(reference: Array, result: Array) -> tuple[Array, Array]:
     return reference, result
 
 
-def mismatch(reference: Array, result: Array) -> float:
-    """The share of values that differ; of rows, in any order, if that is less (detections have no order)."""
+def mismatch(reference: Array, result: Array, weights: Array | None = None) -> float:
+    """The share of values that differ; of rows, in any order, if that is less (detections have no order).
+
+    In a mask, a pixel that differs counts by the `weights` of the class that it left and the one that it joined.
+    """
+    if weights is not None and reference.shape == result.shape and reference.size:
+        moved = np.concatenate([x[reference != result] for x in (reference, result)]).astype(np.intp)
+        return float(weights.take(moved, mode="clip").sum() / reference.size)
     in_place = float(np.mean(reference != result)) if reference.shape == result.shape and reference.size else 1.0
     if reference.ndim != 2:
         return in_place if reference.size or result.size else 0.0
@@ -50,3 +56,12 @@ def divergence(reference: Array, result: Array, temperature: float = 1.0) -> flo
         p_total, q_total = p.sum(-1, dtype=np.float64), q.sum(-1, dtype=np.float64)
         total += float(np.sum(np.vecdot(p, a - b) / p_total + np.log(q_total / p_total)))
     return temperature**2 * total / max(len(reference), 1)
+
+
+def sigmoid(logits: Array) -> Array:
+    return 1 / (1 + np.exp(-np.clip(logits, -60, 60)))
+
+
+def signs(like: Array, rng: np.random.Generator) -> Array:
+    bits = np.unpackbits(np.frombuffer(rng.bytes(like.size // 8 + 1), np.uint8), count=like.size)
+    return (bits.view(np.int8) * 2 - 1).astype(np.float32).reshape(like.shape)

@@ -16,6 +16,7 @@ class Measure(ABC):
     """Marks each sample's answers, and scores any set of marks."""
 
     name: ClassVar[str]
+    default_change: ClassVar[float | None] = None  # the points that the default goal allows, where the error is blind
 
     @abstractmethod
     def answers(self, outputs: Feed) -> Any: ...
@@ -29,6 +30,10 @@ class Measure(ABC):
 
     @abstractmethod
     def score(self, marks: Sequence[Array]) -> float: ...
+
+    def checked(self, labels: Array, reference: Feed) -> Array:
+        """One sample's labels as the user gave them, in the form that `truth` takes."""
+        return labels
 
     def step(self, marks: Sequence[Array]) -> float:
         """The points that one more changed answer would cost; none for a measure that moves smoothly."""
@@ -53,16 +58,25 @@ class Measure(ABC):
         labelled = all(x.is_labelled for x in marks)
         float_score, score = self.score(before), self.score(after)
         agreement = self.score(agreed) if labelled else score
-        expected = counted = float_score - score, self.interval(before, after, groups, labelled)
-        if (margins := [x.margins for x in marks if x.margins]) and (step := self.step(before)):
+        drop, step = float_score - score, self.step(before)
+        expected = counted = drop, self.interval(before, after, groups, labelled, step)
+        if margins := [x.margins for x in marks if x.margins]:
             expected = expected_drop(margins, groups, (100 - agreement) / step, step, counted)
+        elif step:  # changes that the samples were spared do not shrink with the noise, so they cannot steer
+            expected = drop, self.interval(before, after, groups, labelled, 0)
         classes = [x.classes for x in marks if x.classes is not None]
         distinct = len(np.unique(np.concatenate(classes))) if classes else None
         accuracies = (float_score, score) if labelled else (None, None)
-        return Points(*counted, *expected, agreement, *accuracies, distinct)
+        return Points(*counted, *expected, agreement, accuracies[0], accuracies[1], distinct)
 
-    def interval(self, before: Sequence[Array], after: Sequence[Array], groups: Array, may_gain: bool) -> Interval:
+    def interval(
+        self, before: Sequence[Array], after: Sequence[Array], groups: Array, may_gain: bool, step: float
+    ) -> Interval:
         def drop(kept: Array) -> float:
             return self.score([before[i] for i in kept]) - self.score([after[i] for i in kept])
 
-        return of_folds(drop, groups, self.step(before), may_gain)
+        return of_folds(drop, groups, step, may_gain)
+
+
+def is_whole(values: Array) -> bool:
+    return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool(np.all(values == np.floor(values))))

@@ -1,15 +1,18 @@
 """A float output may join quantities of different scale, such as boxes and scores. Each counts separately."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxmpq.formats import Array
-from onnxmpq.metrics.distances import aligned
+from onnxmpq.formats import Array, Feed
+from onnxmpq.metrics.distances import TINY, aligned
 
 PART_GAP = 8.0  # slices of one output whose sizes differ by this factor are different quantities
 MAX_PART_RUNS = 8  # ...if they come in a few runs, as a concatenation does, and not scattered like dead channels
+MIN_MASK_SIDE, MAX_MASK_CLASSES = 8, 256
+RAREST = 1e-3  # a class's least share of the pixels, lest a few strays outweigh the rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,10 @@ class Output:
         if len(self.power) == 1:
             return np.array([values.sum(dtype=np.float64)])
         return np.bincount(self.part, _along(values, self.axis))
+
+    def energy(self, like: Array) -> Array:
+        """Each part's power, times the values that it has in such an array."""
+        return self.power * np.maximum(np.bincount(self.part) * like.size / len(self.part), TINY)
 
 
 def describe_output(name: str, values: list[Array]) -> Output:
@@ -55,6 +62,21 @@ def variation(values: list[Array]) -> Array:
     offset = np.asarray(mean, np.float32)
     squares = sum(np.square(aligned(x, x)[0] - offset).sum(free, np.float64, keepdims=True) for x in values)
     return np.asarray(squares / max(count - 1, 1))
+
+
+def is_mask(name: str, references: Sequence[Feed]) -> bool:
+    """Whether an output of labels has a class for each pixel."""
+    first = references[0][name]
+    if first.dtype.kind not in "biuf" or sum(size >= MIN_MASK_SIDE for size in first.shape[1:]) < 2:
+        return False
+    return all(x[name].min(initial=0) >= 0 and int(x[name].max(initial=0)) < MAX_MASK_CLASSES for x in references)
+
+
+def class_weights(name: str, references: Sequence[Feed]) -> Array:
+    """By which the pixels that differ add up to the loss in mean IoU, while that is small."""
+    masks = (x[name].ravel().astype(np.intp) for x in references)
+    counts = np.sum([np.bincount(mask, minlength=MAX_MASK_CLASSES) for mask in masks], axis=0)
+    return 1 / np.maximum(counts / counts.sum().clip(1), RAREST) / np.count_nonzero(counts)
 
 
 def _along(values: Array, axis: int) -> Array:

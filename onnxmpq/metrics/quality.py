@@ -8,7 +8,9 @@ import numpy as np
 from onnxmpq.formats import Array
 from onnxmpq.metrics.distances import TINY
 from onnxmpq.metrics.flips import Margins
+from onnxmpq.metrics.guard import Guard
 from onnxmpq.metrics.intervals import Interval
+from onnxmpq.metrics.losses import Distance
 
 
 class Marks(NamedTuple):
@@ -18,8 +20,8 @@ class Marks(NamedTuple):
     after: Array
     agreed: Array  # against the float model's answers
     is_labelled: bool
-    margins: Margins | None
-    classes: Array | None  # that the float model answered
+    margins: Margins | None = None
+    classes: Array | None = None  # that the float model answered
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,11 @@ class Tally:
 
     noise: Array  # per part of each float output
     signal: Array
+    guarded_noise: Array  # per guarded part
+    variation: Array
     differing: Array  # per discrete output: the share of values that differ
-    divergence: float = 0.0  # this and the following are means over the sample's rows
-    softened: float = 0.0
-    rows: int = 1
-    marks: Marks | None = None
+    distance: Distance  # by the task's loss
+    marks: Marks | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,9 @@ class Quality:
     points: Points
     errors: tuple[float, ...]  # each sample's, in order
     varying_share: float | None  # of the power of the float model's first float output: what differs between samples
+    guard: Guard | None
+    variation_lost: float  # noise as a share of the variation between samples, in the worst guarded part
+    variation_interval: Interval
     own: OwnScore | None = None
 
     @property

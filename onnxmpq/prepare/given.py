@@ -22,13 +22,14 @@ from onnxmpq.graph.chance import steadied
 from onnxmpq.graph.layers import Layer, find_layers
 from onnxmpq.graph.load import Source, load
 from onnxmpq.graph.model import Model, Seen
-from onnxmpq.graph.task import infer_task
 from onnxmpq.hashing import files_sha256
-from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric, fit_metric
+from onnxmpq.metrics import Metric, Quality, Tally, Task, UserMetric
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.faithful import faithfully_normalised
 from onnxmpq.prepare.limits import check_limits
 from onnxmpq.prepare.reference import Case, Reference
+from onnxmpq.prepare.task import task_metric, task_notes
+from onnxmpq.prepare.truth import check_above_chance, with_truth
 from onnxmpq.runtime.session import Session, trace
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
@@ -142,12 +143,17 @@ def prepare(
     normal, fallbacks = faithfully_normalised(source, checked, cache)
     notes += fallbacks
     layers = find_layers(normal)
-    first = next((name for name, y in outputs.items() if y.dtype.kind == "f"), None)
-    task = task or (infer_task(normal, layers, first, outputs[first].shape) if first else "tensor")
-    metric = fit_metric(task, [found[sample] for sample in parts.tune[:room]], noise_weight)
-    tuning, validation = ([reference.case(x, found.get(x)) for x in part] for part in (parts.tune, parts.validation))
-    if dataset.labels is not None or metric.has_scores:
-        _check_labels(validation or tuning, metric)
+    seen, has_labels = cache.stage("shapes", lambda: trace(steadied(normal), example)), dataset.labels is not None
+    labels = [x.labels for x in parts.validation or parts.tune if has_labels and x.labels is not None]
+    references = {sample: found[sample] for sample in parts.tune[:room]}
+    metric = task_metric(task, normal, layers, seen, source.path, references, labels, noise_weight)
+    tuning, validation = (
+        with_truth([reference.case(x, found.get(x)) for x in part], metric, has_labels)
+        for part in (parts.tune, parts.validation)
+    )
+    if has_labels and metric.measure:
+        check_above_chance(validation if val_data is not None else [*validation, *tuning], metric.measure)
+    notes += task_notes(metric)
     return ModelAndData(
         source=source,
         reference=reference,
@@ -155,7 +161,7 @@ def prepare(
         layers=layers,
         samples=parts,
         example=example,
-        seen=cache.stage("shapes", lambda: trace(steadied(normal), example)),
+        seen=seen,
         run_seconds=run_seconds,
         metric=metric,
         own_metric=own_metric,
@@ -163,7 +169,7 @@ def prepare(
         validation=validation,
         source_sha256=source_sha256,
         data_sha256=data_sha256,
-        cache=cache.under(task, noise_weight),
+        cache=cache.under(metric.task, metric.guard, noise_weight),
         notes=notes,
     )
 
@@ -190,22 +196,6 @@ def _middling(samples: Sequence[Sample], sizes: Mapping[Sample, _Size]) -> Sampl
 
 def _count_empty(feed: Feed) -> int:
     return sum(not array.size for array in feed.values())
-
-
-def _check_labels(cases: Sequence[Case], metric: Metric) -> None:
-    if not (labels := [case.sample.labels for case in cases if case.sample.labels is not None]):
-        return
-    if not metric.has_scores:
-        raise InputError(
-            f"Labels need class scores, but the task is {metric.task}. Add --task classify, or leave them out."
-        )
-    scores = cases[0].expected.feed[metric.outputs[0].name]
-    if len(labels[0]) != scores.size // scores.shape[-1]:
-        raise InputError(
-            f"A sample has {len(labels[0])} labels for scores of shape {list(scores.shape)}. Give one per row."
-        )
-    if (top := max(int(x.max()) for x in labels)) >= scores.shape[-1]:
-        raise InputError(f"There is a label {top}, but the model has {scores.shape[-1]} classes. Count them from 0.")
 
 
 def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, _Size], str]:

@@ -25,7 +25,9 @@ def drifts(then: Accepted, now: Quality, task: Task) -> Iterator[Drift]:
     for measure in "accuracy", "agreement":
         before, after = getattr(then, measure), getattr(now, measure)
         if before is not None and after is not None:
-            shares = [((x / 100 * n + 1) / (n + 2), n + 2) for x, n in ((before, then.samples), (after, now.samples))]
+            shares = [
+                ((max(x, 0) / 100 * n + 1) / (n + 2), n + 2) for x, n in ((before, then.samples), (after, now.samples))
+            ]
             deviation = math.sqrt(sum(p * (1 - p) / n for p, n in shares))  # Agresti and Caffo's
             yield Drift(measure, before, after, before - after, shares[0][0] - shares[1][0] > SIGMAS * deviation)
 

@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from onnxmpq.hardware.schema import Modelled
 from onnxmpq.hardware.target import Target
-from onnxmpq.metrics import ERROR_NAMES
+from onnxmpq.metrics import ERROR_NAMES, MEASURE_NAMES
 from onnxmpq.report.wording import SOURCES, amount, plain, speed_up, table
 
 Found = Mapping[str, Any]
@@ -96,6 +96,7 @@ def sweep(found: Found) -> str:
 
 def difference(found: Found) -> str:
     before, after = found["float"], found["quantized"]
+    agreement, accuracy = MEASURE_NAMES[found["task"]]
     low, high = (plain(end) or "∞" for end in found["intervals"]["error"])
     rows = [
         ("size", *(amount("bytes", x["bytes"]) for x in (before, after)), f"{after['bytes'] / before['bytes']:.1%}"),
@@ -106,8 +107,8 @@ def difference(found: Found) -> str:
         ),
         (f"error ({ERROR_NAMES[found['task']]})", "", after["error"], f"{low} to {high}"),
         ("SQNR in dB, worst output", "", after["sqnr_db"], ""),
-        *[("top-1 agreement in %", "", after["agreement"], "")] * (after["agreement"] is not None),
-        *[("accuracy in %", before["accuracy"], after["accuracy"], "")] * (after["accuracy"] is not None),
+        *[(f"{agreement} in %", "", after["agreement"], "")] * (after["agreement"] is not None),
+        *[(f"{accuracy} in %", before["accuracy"], after["accuracy"], "")] * (after["accuracy"] is not None),
     ]
     worst = [(x["name"], ", ".join(x["with"][:3]), f"{x['share']:.0%}", x["sqnr_db"]) for x in found["layers"][:LISTED]]
     parts = [

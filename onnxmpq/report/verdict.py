@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from onnxmpq.metrics import ERROR_NAMES
+from onnxmpq.metrics import ERROR_NAMES, MEASURE_NAMES
 from onnxmpq.quantities import QUANTITIES
 from onnxmpq.report.records import Checked, Report
 from onnxmpq.report.text import Rows, findings
@@ -34,10 +34,11 @@ def figures(report: Report) -> Rows:
         rows.append((f"energy ({source})", *both("energy_mj"), f"{after.energy_mj / before.energy_mj:.1%}"))
     rows.append((f"error ({ERROR_NAMES[report.task]})", "", f"{after.error:.2g}", interval("error", ".2g")))
     rows.append(("SQNR, worst output", "", f"{after.sqnr_db:.1f} dB", ""))
+    agreement, accuracy = MEASURE_NAMES[report.task]
     if after.agreement is not None:
-        rows.append(("top-1 agreement", "", f"{after.agreement:.1f}%", ""))
+        rows.append((agreement, "", f"{after.agreement:.1f}%", ""))
     if before.accuracy is not None and after.accuracy is not None:
-        rows.append(("accuracy", f"{before.accuracy:.1f}%", f"{after.accuracy:.1f}%", ""))
+        rows.append((accuracy, f"{before.accuracy:.1f}%", f"{after.accuracy:.1f}%", ""))
     if own := report.own_metric:
         rows.append((own.name, own.float_value, own.quantized_value, ""))
     if "drop" in report.intervals:
