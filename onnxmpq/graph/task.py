@@ -35,7 +35,7 @@ def graph_clues(model: Model, layers: list[Layer], output: str, shape: tuple[int
     """To the task that a float output of this shape serves."""
     source = origin(model, output)
     maker = op(model.producer.get(source))
-    tables = [layer.rows for layer in layers if layer.kind == "embedding" and layer.rows > layer.array.shape[1]]
+    tables = [layer.rows for layer in layers if layer.looks_up and layer.rows > layer.array.shape[1]]
     clues = {
         "rows": len(shape) == 2 and shape[-1] >= 2,
         "one value": shape[1:] in ((), (1,)),

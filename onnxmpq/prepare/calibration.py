@@ -6,11 +6,12 @@ from functools import cached_property
 
 from onnxmpq.cache import Cache
 from onnxmpq.graph.chance import steadied
-from onnxmpq.graph.layers import Layer, find_layers
+from onnxmpq.graph.layers import Layer
 from onnxmpq.graph.model import Model, Seen
 from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.schema import Conventions
 from onnxmpq.hardware.target import Target
+from onnxmpq.ops import find_layers
 from onnxmpq.parallel import pmap
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.quant.statistics import Statistics
@@ -65,6 +66,7 @@ class Calibration:
             "calibration", lambda: calibrate(steadied(model), axes, samples.fit[:glance], samples.tune[:glance])
         )
         self._transforms: dict[int, dict[Group, Transform]] = {}
+        self._rescaled: dict[int, Calibrated] = {}
         self.plain = Calibrated(model, layers, given.seen, merged(self._fitted, tuned), self._cache)
 
     def transforms(self, bits: int) -> dict[Group, Transform]:
@@ -76,9 +78,14 @@ class Calibration:
             self._transforms[bits] = {group: x for group, x in zip(self._groups, found, strict=True) if x}
         return self._transforms[bits]
 
-    def rescaled(self, bits: int) -> Calibrated:
-        if not (transforms := self.transforms(bits)):
+    def rescaled(self, bits: int | None) -> Calibrated:
+        if bits is None or not self.transforms(bits):
             return self.plain
+        if bits not in self._rescaled:
+            self._rescaled[bits] = self._rescale(self.transforms(bits), bits)
+        return self._rescaled[bits]
+
+    def _rescale(self, transforms: dict[Group, Transform], bits: int) -> Calibrated:
         model = rescaled(self.plain.model, self.plain.layers, transforms)
         layers = find_layers(model)
         cache = self._cache.under(bits)

@@ -11,17 +11,21 @@ from onnxmpq.cache import Cache
 from onnxmpq.data.samples import Sample
 from onnxmpq.formats import Array, Feed, Grid
 from onnxmpq.graph.layers import Layer, by_store
+from onnxmpq.graph.steps import Step
+from onnxmpq.hardware.target import Target
 from onnxmpq.memory import shed, spilled
 from onnxmpq.metrics import Metric
 from onnxmpq.parallel import pmap, spread
 from onnxmpq.prepare.calibration import Calibrated
 from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.quant.allocation import Allocation
 from onnxmpq.quant.encoding import Encoding, round_nearest
 from onnxmpq.recovery.curvature import Curvature, measure_curvature, moment_bytes
 from onnxmpq.recovery.gptq import round_compensated
 
 T = TypeVar("T")
 EncodingsByGrid = dict[str, dict[Grid, Encoding]]  # by store
+Encodings = Mapping[str, Encoding]  # by store
 Grids = Mapping[str, Collection[Grid]]
 
 ROUNDING = "Rounding weights"
@@ -38,6 +42,15 @@ def nearest_on(base: Calibrated, grids: Mapping[str, Grid], correct_bias: bool =
     """For one grid per store."""
     found = nearest(base, {store: [grid] for store, grid in grids.items()}, correct_bias)
     return {store: found[store][grid] for store, grid in grids.items()}
+
+
+def grids_of(allocation: Allocation, steps: Sequence[Step], target: Target) -> dict[str, Grid]:
+    """By store. Layers that share weights take the narrowest range that any of their kernels needs."""
+    grids: dict[str, Grid] = {}
+    for step in steps:
+        if step.layer and (grid := target.grid(step.layer.kind, allocation[step.name])):
+            grids[step.layer.store] = min(grid, grids.get(step.layer.store, grid))
+    return grids
 
 
 def compensated(given: ModelAndData, base: Calibrated, grids: Grids, cache: Cache) -> EncodingsByGrid:
@@ -63,7 +76,7 @@ def compensation_flops(layers: Sequence[Layer], grids: int) -> float:
 
 
 def _is_fitted(sharers: Sequence[Layer]) -> bool:
-    return all(layer.kind != "other" and layer.columns <= MAX_COLUMNS for layer in sharers)
+    return all(not layer.is_stored and layer.columns <= MAX_COLUMNS for layer in sharers)
 
 
 def in_parts(sizes: Mapping[T, int]) -> Iterator[list[T]]:
@@ -111,9 +124,9 @@ def _rounded(
 def _input_moments(layer: Layer, base: Calibrated) -> tuple[Array | None, Array | None]:
     """Of what each column multiplies: the mean square, and the mean by group. None where they are not known."""
     seen = base.statistics.get(layer.input)
-    if layer.kind not in ("conv", "depthwise", "dense") or not seen or not seen.is_bounded:
+    if not layer.multiplies or not seen or not seen.is_bounded:
         return None, None
-    channels = layer.array.shape[layer.kind != "dense"] * layer.groups
+    channels = layer.array.shape[layer.convolves] * layer.groups
     if len(seen.power) != channels:
         return None, None
     power, mean = (np.repeat(x, layer.columns * layer.groups // channels) for x in (seen.power, seen.mean))

@@ -39,9 +39,9 @@ def find_groups(model: Model, layers: Sequence[Layer], seen: Mapping[str, Seen])
 
     def is_free(layer: Layer) -> bool:
         """Whether its columns can change. A tied embedding can follow, with a Mul after its Gather."""
-        return all(other is layer or other.kind == "embedding" for other in stores[layer.store])
+        return all(other is layer or other.looks_up for other in stores[layer.store])
 
-    computing = [layer for layer in layers if layer.kind in ("conv", "depthwise", "dense")]
+    computing = [layer for layer in layers if layer.multiplies]
     readers = {layer.node.name: layer for layer in computing if is_free(layer)}
     writers = {layer.output: layer for layer in computing if len(stores[layer.store]) == 1}
     groups, placed = [], set()
@@ -52,13 +52,10 @@ def find_groups(model: Model, layers: Sequence[Layer], seen: Mapping[str, Seen])
         if group := _grow(model, seen, readers, writers, layer):
             groups.append(group)
             placed |= {reader.name for reader in group.readers}
-        elif layer.kind == "dense":
+        elif layer.is_dense:
             left_over[layer.input].append(layer)
-    return groups + [
-        Group({tensor: _channel_axis(dense[0], seen, tensor)}, dense, shiftable=False)
-        for tensor, dense in left_over.items()
-        if len(dense) == len(model.readers[tensor])
-    ]
+    unshared = {tensor: dense for tensor, dense in left_over.items() if len(dense) == len(model.readers[tensor])}
+    return groups + [Group({x: _channel_axis(own[0], seen, x)}, own, shiftable=False) for x, own in unshared.items()]
 
 
 def _channel_axis(layer: Layer, seen: Mapping[str, Seen], tensor: str) -> int:
@@ -87,7 +84,7 @@ def _grow(
         for node in model.readers[tensor]:
             if (reader := readers.get(node.name)) and axis == _channel_axis(reader, seen, tensor):
                 group.readers.append(reader)
-                group.shiftable &= reader.kind == "dense"  # a convolution's padding would not be shifted
+                group.shiftable &= reader.is_dense  # a convolution's padding would not be shifted
             elif op(node) != "Shape":
                 through.append(node)
         for node in through:
@@ -121,8 +118,6 @@ def _linked(model: Model, seen: Mapping[str, Seen], node: NodeProto, tensor: str
         sizes, wanted = seen[other].shape, (shape[axis], math.prod(shape[axis + 1 :]))
         found = [i for i in range(1, len(sizes)) if (sizes[i], math.prod(sizes[i + 1 :])) == wanted]
         return {other: found[0]} if len(found) == 1 else None
-    rectifies = kind in ("Relu", "LeakyRelu")
+    commutes = kind in ("Relu", "LeakyRelu", "Add") or (kind in _POOLS and axis == 1)
     same = all(len(seen[x].shape) == len(shape) and seen[x].shape[axis] == shape[axis] for x in ends)
-    return (
-        dict.fromkeys(ends, axis) if same and (rectifies or kind == "Add" or (kind in _POOLS and axis == 1)) else None
-    )
+    return dict.fromkeys(ends, axis) if same and commutes else None
