@@ -17,6 +17,7 @@ from onnxmpq.graph.load import Source
 from onnxmpq.metrics import UserMetric
 from onnxmpq.options import PathLike
 from onnxmpq.prepare.given import ModelAndData, prepare
+from onnxmpq.prepare.reach import check_reached
 from onnxmpq.report import folder
 
 
@@ -31,7 +32,7 @@ def scratch_folder(out: PathLike | None = None) -> Iterator[Path]:
 def prepared(source: Source, data: Data, asked: SimpleNamespace, own_metric: UserMetric | None = None) -> ModelAndData:
     """Only a command that has --val-data holds samples out, and only one that has --cache keeps anything."""
     values = vars(asked)
-    return prepare(
+    given = prepare(
         source,
         Dataset(data, values.get("labels"), asked.preprocess, asked.tokenizer),
         val_data=values.get("val_data"),
@@ -42,6 +43,8 @@ def prepared(source: Source, data: Data, asked: SimpleNamespace, own_metric: Use
         hold_out="val_data" in values,
         cache=_open_cache(values.get("cache", False), values.get("cache_size")),
     )
+    check_reached(source.model, given.summary, values.get("shape", {}))
+    return given
 
 
 def _open_cache(cache: bool | PathLike | None, size: str | int | None) -> Cache:

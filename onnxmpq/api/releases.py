@@ -1,10 +1,11 @@
 """Released models: list them, fetch one, and audit them all."""
 
-import itertools
+import copy
 import json
 import logging
 import math
 import os
+import sys
 import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException
@@ -15,6 +16,7 @@ from urllib.error import HTTPError
 from onnxmpq.api.arguments import scratch_folder
 from onnxmpq.commands.audit import audit as audit_one
 from onnxmpq.data.dataset import Data, Dataset
+from onnxmpq.data.streams import Stream, reservoir
 from onnxmpq.errors import InputError
 from onnxmpq.options import AuditOptions, PathLike, read
 from onnxmpq.prepare.given import DEFAULT_SAMPLES
@@ -82,7 +84,9 @@ def audit(registry: PathLike, data: Data, **options: Unpack[AuditOptions]) -> Do
     store = open_registry(registry)
     if not (versions := sorted({x for name in asked.names for x in find(store, name)}) or store.versions()):
         raise InputError("The registry holds no releases, so there is nothing to audit. Check --registry.")
-    data = list(itertools.islice(data, samples or DEFAULT_SAMPLES)) if isinstance(data, Iterator) else data
+    if isinstance(data, Iterator):  # every release reads it again; labels need each item in its place
+        stream = Stream(data, limit := samples or DEFAULT_SAMPLES)
+        data = reservoir(stream, limit if asked.labels is None else sys.maxsize, 0, lambda _, item: copy.deepcopy(item))
     models = []
     for name, version in versions:
         dataset = Dataset(_own(data, name, data), _own(asked.labels, name, None), asked.preprocess, asked.tokenizer)

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -125,5 +125,5 @@ def _tensor(file: Path) -> onnx.TensorProto:
     return tensor
 
 
-def from_feeds(feeds: Iterable[Any], inputs: Sequence[Input]) -> list[Sample]:
-    return [Sample.holding(conformed(named(item), inputs, f"Feed {i}"), i) for i, item in enumerate(feeds)]
+def from_feed(index: int, item: Any, inputs: Sequence[Input]) -> Sample:
+    return Sample.holding(conformed(named(item), inputs, f"Feed {index}"), index)

@@ -12,7 +12,7 @@ from onnxmpq.graph.steps import Step, find_steps, integer_tensors
 from onnxmpq.hardware.schema import Conventions
 from onnxmpq.hardware.target import Target
 from onnxmpq.parallel import pmap
-from onnxmpq.prepare.given import ModelAndData
+from onnxmpq.prepare.given import MAX_NAMED, ModelAndData
 from onnxmpq.quant.statistics import Statistics
 from onnxmpq.recovery.channels import Group, find_groups
 from onnxmpq.recovery.rescale import Transform, choose_transform, rescaled, rescaled_statistics
@@ -33,6 +33,16 @@ class Calibrated:
     def steady(self) -> Model:
         """The form of the model that is run."""
         return steadied(self.model)
+
+    def is_rare(self, layer: Layer) -> bool:
+        return layer.input in self.statistics and self.statistics[layer.input].is_rare
+
+    def rarity_notes(self, target: Target) -> list[str]:
+        if not (names := [repr(layer.name) for layer in self.layers if self.is_rare(layer)]):
+            return []
+        listed = ", ".join(names[:MAX_NAMED]) + f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
+        outcome = "nothing was fitted to them" if target.graph.float_layers else "their ranges are guesses"
+        return [f"Few samples reach {listed}, so {outcome}. Add samples that do."]
 
 
 def steps_on(target: Target, model: Model, layers: Sequence[Layer]) -> list[Step]:

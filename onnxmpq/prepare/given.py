@@ -15,7 +15,8 @@ from google.protobuf.message import EncodeError
 from onnxmpq.cache import Cache
 from onnxmpq.data.dataset import Data, Dataset, Reading
 from onnxmpq.data.feeds import Input
-from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split, split
+from onnxmpq.data.samples import MIN_SAMPLES, Sample, Split
+from onnxmpq.data.survey import DataSummary, divide
 from onnxmpq.errors import InputError
 from onnxmpq.formats import Feed
 from onnxmpq.graph.chance import steadied
@@ -51,6 +52,7 @@ class ModelAndData:
     model: Model  # normalised
     layers: list[Layer]
     samples: Split
+    summary: DataSummary
     example: Feed  # a sample of middling size
     seen: dict[str, Seen]  # in the run on `example`
     run_seconds: float  # of the float model on `example`
@@ -118,10 +120,10 @@ def prepare(
         notes.extend(reading.notes)
         return reading.samples
 
-    if val_data is not None:
-        parts = split(read(replace(dataset, labels=None)), read(replace(dataset, data=val_data)))
-    else:
-        parts = split(read(dataset), None) if hold_out else Split([], read(dataset), [])
+    calibration = read(dataset if val_data is None else replace(dataset, labels=None))
+    held_out = None if val_data is None else read(replace(dataset, data=val_data))
+    parts, summary, remarks = divide(calibration, held_out, [x.name for x in source.model.declared_inputs], hold_out)
+    notes += remarks
     sizes, data_sha256 = _survey(list(parts))
     middling = _middling(parts.calibration, sizes)
     example = middling.feed
@@ -154,6 +156,7 @@ def prepare(
         model=normal,
         layers=layers,
         samples=parts,
+        summary=summary,
         example=example,
         seen=cache.stage("shapes", lambda: trace(steadied(normal), example)),
         run_seconds=run_seconds,

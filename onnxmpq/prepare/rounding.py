@@ -95,6 +95,7 @@ def _rounded(
 
     def encode(store: str) -> dict[Grid, Encoding]:
         (layer, *others), known = stores[store], curvature.pop(store, None)
+        known = None if any(map(base.is_rare, stores[store])) else known
         has_bias, power, mean = bool(layer.bias) and not others, *_input_moments(layer, base)
         swept = [grid for grid in sorted(grids[store]) if known and not grid.floating]
         plain = [grid for grid in sorted(grids[store]) if grid not in swept]
@@ -111,7 +112,7 @@ def _rounded(
 def _input_moments(layer: Layer, base: Calibrated) -> tuple[Array | None, Array | None]:
     """Of what each column multiplies: the mean square, and the mean by group. None where they are not known."""
     seen = base.statistics.get(layer.input)
-    if layer.kind not in ("conv", "depthwise", "dense") or not seen or not seen.is_bounded:
+    if layer.kind not in ("conv", "depthwise", "dense") or not seen or not seen.can_be_fitted:
         return None, None
     channels = layer.array.shape[layer.kind != "dense"] * layer.groups
     if len(seen.power) != channels:

@@ -116,8 +116,13 @@ def _is_rival(format_: Format, blocked: Format) -> bool:
     return format_.weight_bits <= blocked.weight_bits and not format_.is_static
 
 
-def feasible(allowed: AllowedFormats, steps: Sequence[Step], statistics: Mapping[str, Statistics]) -> AllowedFormats:
-    """Without the formats that a step's tensors rule out, or that a layer with the same weights lacks."""
+def feasible(
+    allowed: AllowedFormats, steps: Sequence[Step], statistics: Mapping[str, Statistics], careful: bool = True
+) -> AllowedFormats:
+    """Without the formats that a step's tensors rule out, or that a layer with the same weights lacks.
+
+    If `careful`, a step that few rows reach gets no fitted range and no narrow weights, where it has any other choice.
+    """
 
     def suits(step: Step, format_: Format) -> bool:
         peak = max((statistics[name].reach for name in integer_tensors([step])), default=0.0)
@@ -126,6 +131,10 @@ def feasible(allowed: AllowedFormats, steps: Sequence[Step], statistics: Mapping
         return peak < math.inf or not format_.has_own_kernel
 
     result = {step.name: [f for f in allowed[step.name] if suits(step, f)] or [FLOAT] for step in steps}
+    for step in steps:
+        if careful and any(statistics[name].is_rare for name in integer_tensors([step])):
+            formats = [f for f in result[step.name] if not f.is_static] or result[step.name]
+            result[step.name] = [f for f in formats if f.weight_bits >= 8] or formats
     for sharers in by_store(step.layer for step in steps if step.layer).values():
         common = set.intersection(*({f.storage for f in result[layer.name]} for layer in sharers))
         result |= {layer.name: [f for f in result[layer.name] if f.storage in common] or [FLOAT] for layer in sharers}

@@ -27,7 +27,7 @@ Transform = tuple[Array, Array]  # m and s
 def choose_transform(group: Group, statistics: Mapping[str, Statistics], weight_bits: int) -> Transform | None:
     """None if rescaling this group would gain too little."""
     inputs = [statistics[reader.input] for reader in group.readers]
-    if not all(seen.is_bounded for seen in inputs):
+    if not all(seen.can_be_fitted for seen in inputs):
         return None
     low, high = np.min([seen.low for seen in inputs], axis=0), np.max([seen.high for seen in inputs], axis=0)
     shift = inputs[0].mean if group.shiftable else np.zeros(len(low))

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import onnx
 import pytest
@@ -49,7 +47,7 @@ def as_test_data_sets(path):
         lambda _: X,
         lambda _: {"x": X.astype(np.float64), "labels": np.arange(8)},
         lambda _: X[:, None],
-        lambda _: itertools.cycle({"x": row[None]} for row in X),
+        lambda _: ({"x": row[None]} for row in X),
         lambda _: list(X),
         lambda path: saved(path / "a.npy", np.save, np.asfortranarray(X)),
         lambda path: saved(path / "a.npz", np.savez, X.astype(">f4")),
