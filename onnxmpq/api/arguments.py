@@ -17,6 +17,7 @@ from onnxmpq.graph.package import Package
 from onnxmpq.metrics import UserMetric
 from onnxmpq.options import PathLike
 from onnxmpq.prepare.given import ModelAndData, prepare
+from onnxmpq.prepare.reach import check_reached
 from onnxmpq.report import folder
 
 
@@ -33,7 +34,7 @@ def prepared(
 ) -> ModelAndData:
     """Only a command that has --val-data holds samples out, and only one that has --cache keeps anything."""
     values = vars(asked)
-    return prepare(
+    given = prepare(
         package,
         Dataset(data, values.get("labels"), asked.preprocess, asked.tokenizer),
         val_data=values.get("val_data"),
@@ -44,6 +45,8 @@ def prepared(
         hold_out="val_data" in values,
         cache=_open_cache(values.get("cache", False), values.get("cache_size")),
     )
+    check_reached(source.model, given.summary, values.get("shape", {}))
+    return given
 
 
 def _open_cache(cache: bool | PathLike | None, size: str | int | None) -> Cache:
