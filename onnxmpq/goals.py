@@ -8,6 +8,7 @@ from typing import Self
 
 from onnxmpq.errors import InputError
 from onnxmpq.metrics import Metric, Quality
+from onnxmpq.metrics.intervals import MAX_DROP_CARE, Interval, bound
 from onnxmpq.metrics.tasks import DEFAULT_KL, DEFAULT_NOISE, TASKS
 from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
@@ -54,13 +55,18 @@ class Check:
     value: float
     limit: float
     upper: float | None = None  # the end of the value's confidence interval
+    bound: float | None = None  # what fresh data will seldom pass; it must be inside the limit too
+
+    @property
+    def most(self) -> float:
+        return self.value if self.bound is None else max(self.value, self.bound)
 
     @property
     def excess(self) -> float:
         """At most 1 if the check holds."""
         if not self.limit:
             return math.inf if self.value > ROUNDING else 0.0
-        return 1.0 if math.isclose(self.value, self.limit, rel_tol=ROUNDING) else self.value / self.limit
+        return 1.0 if math.isclose(self.most, self.limit, rel_tol=ROUNDING) else self.most / self.limit
 
     @property
     def is_resource(self) -> bool:
@@ -135,16 +141,23 @@ class Goals:
         is_asked = self.budgets or self.has_quality_goal or self.rewards_size
         return not is_asked and self.minimize in ("latency_ms", "error")
 
-    def checks(self, metric: Metric, quality: Quality) -> list[Check]:
-        """The user's quality goals or, without any, the default goal."""
-        error, checks, rule = (quality.error, quality.error_interval[1]), [], TASKS[metric.task]
+    def checks(self, metric: Metric, quality: Quality, look: int = 1) -> list[Check]:
+        """The user's quality goals or, without any, the default goal. `look` counts the files tried on these samples."""
+        checks, rule = [], TASKS[metric.task]
+
+        def bounded(name: str, value: float, limit: float, interval: Interval) -> Check:
+            return Check(name, value, limit, interval[1], bound(value, interval[1], look))
+
         if self.max_error is not None:
-            checks.append(Check(ERROR, error[0], self.max_error, error[1]))
+            checks.append(bounded(ERROR, quality.error, self.max_error, quality.error_interval))
         if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
             checks.append(Check(ERROR, quality.guide, rule.default_error))
         elif self.max_drop is not None:
-            name = f"{DROP} {quality.own.name if quality.own else 'points'}"
-            checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1]))
+            name, expected = f"{DROP} {quality.own.name if quality.own else 'points'}", quality.expected_drop
+            # The user's metric has no margins to go by, and a drop of 0 can only be asked of the samples at hand.
+            is_counted = quality.own or not self.max_drop
+            most = None if is_counted else bound(expected, quality.expected_drop_interval[1], look, MAX_DROP_CARE)
+            checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1], most))
         if quality.guard and not self.by_own_metric:
             allowed = self.max_error if self.max_error is not None else rule.default_error * (self.max_drop or 1)
             limit = quality.guard.limit(allowed, self.max_drop)
@@ -152,9 +165,9 @@ class Goals:
         if self.has_quality_goal:
             return checks + self.collapse_checks(quality)
         if metric.outputs:
-            checks.append(Check("noise/signal", quality.noise_ratio, DEFAULT_NOISE, quality.noise_interval[1]))
+            checks.append(bounded("noise/signal", quality.noise_ratio, DEFAULT_NOISE, quality.noise_interval))
         if metric.loss and rule.bounds_error:
-            checks.append(Check(rule.error_name, error[0], rule.default_error, error[1]))
+            checks.append(bounded(rule.error_name, quality.error, rule.default_error, quality.error_interval))
         if metric.measure and metric.measure.default_change and quality.agreement is not None:
             checks.append(Check(CHANGED, 100 - quality.agreement, metric.measure.default_change))
         if metric.discrete:

@@ -45,7 +45,7 @@ def prepared(
         hold_out="val_data" in values,
         cache=_open_cache(values.get("cache", False), values.get("cache_size")),
     )
-    check_reached(source.model, given.summary, values.get("shape", {}))
+    check_reached(package.source.model, given.summary, package.scenario.shapes)
     return given
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from statistics import NormalDist
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from onnxmpq.formats import Array
 
 Interval = tuple[float, float]
 
+RISK = 0.15  # on one set of samples. A file must pass on two, and a search stops short of its limit besides
+MAX_CARE, MAX_DROP_CARE = 8, 3  # × the value; either costs 1.5 bits a weight, and a handful of samples would ask for all
 FOLDS = 16
 UNSEEN = 2  # changed answers that the samples may have been spared by chance
 
@@ -23,6 +26,17 @@ def pooled(values: Array, rows: Array, groups: Array) -> tuple[Array, Array]:
 def margin(standard_error: float, count: int) -> float:
     """Student's, for an estimate from `count` values."""
     return _student(count - 1) * standard_error if count > 1 else math.inf
+
+
+def bound(value: float, upper: float, look: int, most: float = MAX_CARE) -> float:
+    """What the true value is below, but for a chance of `RISK`; given the `upper` end of its 95% interval.
+
+    A search that tries file after file on the same samples stops at a lucky one, so each later `look` gets less risk.
+    """
+    reach = NormalDist().inv_cdf(1 - RISK / look) / NormalDist().inv_cdf(0.975)
+    if not 0 < value < math.inf:
+        return value + reach * (upper - value) if math.isfinite(upper) else value
+    return value * min((upper / value) ** reach, most)
 
 
 def of_error(errors: Array, rows: Array) -> Interval:

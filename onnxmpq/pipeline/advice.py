@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxmpq.goals import DROP, SLOWER, Budget, Goals, worst
+from onnxmpq.metrics.intervals import bound
 from onnxmpq.quantities import ERROR, QUANTITIES
 from onnxmpq.report.verdict import suggested
 from onnxmpq.tune.quality import AIM, MAX_STRIDE, QualitySearch, Verdict
@@ -58,8 +59,11 @@ def _needs(search: QualitySearch, verdict: Verdict) -> Mapping[str, float]:
         measured, predicted = budgets.measure(candidate, name), candidate.predicted[name]
         needs[name] = least + measured - predicted if name == "bytes" else least * (measured / (predicted or 1))
     for check in verdict.missed * is_within_budgets:
-        quality = search.evaluator.validation_quality(candidate.built)
-        needs |= {"drop": quality.drop} if check.name.startswith(DROP) else {ERROR: quality.error}
+        if check.name.startswith(DROP):
+            needs["drop"] = check.most
+        else:
+            quality = search.evaluator.validation_quality(candidate.built)
+            needs[ERROR] = check.most if check.name == ERROR else bound(quality.error, quality.error_interval[1], 1)
     margins = {"latency_ms": TIMING_MARGIN if search.evaluator.backend.is_timed else 1}
     return {name: value * margins.get(name, 1) for name, value in needs.items() if 0 < value < math.inf}
 

@@ -87,7 +87,7 @@ def measure_quality(
 ) -> Quality:
     parts = spread_shards(partial(_compared, session, metric, bool(own), label), shards(cases), label, len(cases))
     tallies, results = zip(*(pair for part in parts for pair in part), strict=True)
-    quality = metric.total(tallies)
+    quality = metric.total(tallies, [case.sample.group for case in cases])
     if not own:
         return quality
     expected = [{name: spilled(y) for name, y in case.expected.feed.items()} for case in cases]

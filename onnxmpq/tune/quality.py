@@ -11,6 +11,7 @@ from onnxmpq.goals import SLOWER, Check, worst
 from onnxmpq.metrics import Metric, Quality
 from onnxmpq.quantities import tie_of
 from onnxmpq.tune.budgets import ROUNDS, BudgetSearch, Candidate
+from onnxmpq.tune.evaluator import Built
 
 AIM = 0.94  # of a quality limit, on the tuning samples, so that other inputs stay inside it too
 NEAR_ENOUGH = 0.85  # of the aim; what is left buys under a tenth of a bit
@@ -63,6 +64,7 @@ class QualitySearch:
         self.goals, self.evaluator = self.budgets.goals, self.budgets.evaluator
         self._may_relax = not self.goals.has_quality_goal and (self.restricted or bool(self.goals.budgets))
         self._ceiling = math.inf  # on the price: one this high has failed validation
+        self._looks: dict[Built, int] = {}  # at the validation samples
 
     def run(self) -> Verdict:
         """A file that the costs call fast is timed last. If it proves slow, a second search knows better."""
@@ -70,9 +72,9 @@ class QualitySearch:
         return self._searched() if any(check.name == SLOWER for check in verdict.missed) else verdict
 
     def verdict_on(self, candidate: Candidate) -> Verdict:
-        quality = self.evaluator.validation_quality(candidate.built)
-        relaxed = self._may_relax and worst(self._checks(quality)) > 1
-        checks = self.goals.collapse_checks(quality) if relaxed else self._checks(quality)
+        checks = self._validation_checks(candidate)
+        if relaxed := self._may_relax and worst(checks) > 1:
+            checks = self.goals.collapse_checks(self.evaluator.validation_quality(candidate.built))
         return Verdict(candidate, self.budgets.checks(candidate) + checks, relaxed)
 
     def _searched(self) -> Verdict:
@@ -97,6 +99,15 @@ class QualitySearch:
     def _checks(self, quality: Quality) -> list[Check]:
         return self.goals.checks(self.metric, quality)
 
+    def _validation_checks(self, candidate: Candidate) -> list[Check]:
+        """A file that follows one that passed is no second chance, so it does not count as another look."""
+        failed = sum(worst(self._checks_at(built)) > 1 for built in self._looks)
+        self._looks.setdefault(candidate.built, failed + 1)
+        return self._checks_at(candidate.built)
+
+    def _checks_at(self, built: Built) -> list[Check]:
+        return self.goals.checks(self.metric, self.evaluator.validation_quality(built), self._looks[built])
+
     def _excess(self, candidate: Candidate, checks: Checker | None = None) -> float:
         """On the tuning samples."""
         return worst((checks or self._checks)(self.evaluator.tuning_quality(candidate.built)))
@@ -110,7 +121,7 @@ class QualitySearch:
         for _ in range(ROUNDS):
             if not (found := self._reach(self._checks, price, aim)) or found is passed:
                 break
-            if (excess := worst(self._checks(self.evaluator.validation_quality(found.built)))) <= 1:
+            if (excess := worst(self._validation_checks(found))) <= 1:
                 # Only the validation samples know the user's own metric, so only they can show that there is room.
                 if not self.goals.by_own_metric or excess > 1 / WIDENING or self._ceiling < math.inf:
                     return found
