@@ -1,4 +1,3 @@
-import numpy as np
 import onnx
 import pytest
 from graphs import cnn, in_formats, inputs_for, mlp, run, transformer
@@ -49,4 +48,4 @@ def test_another_tools_file_is_judged(tmp_path, style):
 def test_a_model_against_itself_and_against_a_stranger():
     assert onnxmpq.compare(mlp(), mlp(), inputs_for(mlp(), 8))["quantized"]["error"] == pytest.approx(0, abs=1e-7)
     with pytest.raises(onnxmpq.InputError, match="other inputs or outputs"):
-        onnxmpq.compare(mlp(), transformer(), np.ones((8, 128)))
+        onnxmpq.compare(mlp(), transformer(), inputs_for(mlp(), 8))
