@@ -12,6 +12,7 @@ from onnxmpq.metrics.measures import is_whole
 
 MAX_LISTED = 1000  # rows; more are a grid of candidates that still overlap
 LOOKED_AT = 16  # samples
+STRAYS = 0.01  # the share of edges that a detector may have the wrong way round
 # By the width of a single output: the columns of the box, the score and the class, as detectors are known to have them.
 JOINED = {6: [(0, 4, 5), (0, 5, 4), (2, 1, 0)], 7: [(3, 2, 1), (1, 6, 5), (1, 5, 6), (0, 4, 5)]}
 
@@ -100,16 +101,16 @@ def find_layout(references: Sequence[Feed]) -> Layout | None:
     table = np.concatenate([picture for outputs in some for picture in layout.table(outputs)])
     if not len(table) or not (layout := _columns(layout, table, layout.table(fullest).shape[1] > MAX_LISTED)):
         return None
-    rows = layout.rows(table)
-    best = rows.corners[rows.scores >= np.quantile(rows.scores, 0.9)]
-    if np.mean(best[:, 2:] >= best[:, :2]) > 0.97:
+    boxes = table[:, layout.box : layout.box + 4]
+    boxes = boxes[np.ptp(boxes, axis=1) > 0]  # the others pad a list
+    if np.sum(boxes[:, 2:] < boxes[:, :2]) <= STRAYS * boxes.size:
         return layout
-    return replace(layout, centred=True) if np.mean(best[:, 2:] >= 0) > 0.97 else None
+    return replace(layout, centred=True) if np.sum(boxes[:, 2:] < 0) <= STRAYS * boxes.size else None
 
 
 def _outputs(outputs: Feed) -> Layout | None:
     tables = {name: y for name, y in outputs.items() if y.ndim in (2, 3) and y.dtype.kind == "f"}
-    for name, boxes in tables.items():
+    for name, boxes in sorted(tables.items(), key=lambda x: ("box" not in x[0].lower(), x[1].min(initial=0) < 0)):
         lead = boxes.shape[:-1]
         beside = [x for x, y in outputs.items() if x != name and lead in (y.shape, y.shape[:-1])]
         if boxes.shape[-1] == 4 and beside:

@@ -59,7 +59,7 @@ def of_folds(drop: Callable[[Array], float], groups: Array, step: float, may_gai
         return math.inf, math.inf
     others = [drop(np.flatnonzero(groups % folds != fold)) for fold in range(folds) if folds > 1]
     standard_error = float(np.std(others or 0)) * math.sqrt(folds - 1)
-    unseen = UNSEEN * step * len(groups) / (groups.max() + 1)
+    unseen = UNSEEN * step * len(groups) / int(groups.max() + 1)
     if may_gain or value <= 0:
         half = max(margin(standard_error, folds), unseen)
         return value - half * may_gain, value + half

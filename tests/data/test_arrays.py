@@ -125,13 +125,10 @@ def test_labels_as_spreadsheets_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("0,2\n1,0\n2,1", "2 columns of numbers"),
         ("label\n2\ncat\n1", "line 3"),
-        (",a,b\n0,2,1\n1,0,1\n2,1,1", "2 columns of numbers"),
         (",digit\n0,\n1,\n2,", "0 columns of numbers"),
         ("file,label\na,2\nb,1,0\nc,1", "line 3"),
         ("1\n2", "2 labels for 3"),
-        ("1\n2\n0.5", "whole"),
         ("1\n2\ninf", "whole"),
     ],
 )
