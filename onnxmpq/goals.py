@@ -22,6 +22,7 @@ VARIATION, CHANGED = "share of the variation between samples lost", "share of an
 SLOWER = "latency in ms, beside the float model's,"
 
 ROUNDING = 1e-9  # a share by which a value that is at its limit may pass it: 100 − 100·(99/100) is not 1 in floats
+MAX_EXTRAPOLATION = 100  # an interval that would have to narrow more than this says nothing of the samples needed
 LEAST_STEERED_DROP = 0.1  # points; a search for no drop at all has to start from some price
 
 
@@ -80,7 +81,8 @@ class Check:
         """An estimate, for a check that holds on so many samples: the interval narrows with their square root."""
         if self.upper is None or self.is_confirmed or self.excess >= 1 or not self.limit or self.upper == math.inf:
             return None
-        return math.ceil(samples * ((self.upper - self.value) / (self.limit - self.value)) ** 2)
+        ratio = (self.upper - self.value) / (self.limit - self.value)
+        return math.ceil(samples * ratio**2) if ratio < MAX_EXTRAPOLATION else None
 
 
 @dataclass(frozen=True)

@@ -20,4 +20,4 @@ def test_a_new_budget_is_one_entry(given_of, tmp_path, monkeypatch):
     request = Request([load_target("raspberry-pi-5")], Goals({"zip_bytes": Budget(25_000, False)}, minimize="error"))
     outcome = Run(given_of(mlp()), request, tmp_path).outcome(0)
     assert 22_000 < zipped([outcome.model]) == outcome.report.checks[0].value <= 25_000
-    assert verdict.checks(outcome.report)[0][0][::2] == ("zip", "25.00 kB")
+    assert verdict.checks(outcome.report)[0][0][::3] == ("zip", "25.00 kB")

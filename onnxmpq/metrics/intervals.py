@@ -12,7 +12,10 @@ from onnxmpq.formats import Array
 Interval = tuple[float, float]
 
 RISK = 0.15  # on one set of samples. A file must pass on two, and a search stops short of its limit besides
-MAX_CARE, MAX_DROP_CARE = 8, 3  # × the value; either costs 1.5 bits a weight, and a handful of samples would ask for all
+MAX_CARE, MAX_DROP_CARE = (
+    8,
+    3,
+)  # × the value; either costs 1.5 bits a weight, and a handful of samples would ask for all
 FOLDS = 16
 UNSEEN = 2  # changed answers that the samples may have been spared by chance
 

@@ -96,6 +96,8 @@ def _reason(layer: Layer, format_: Format, pricing: Pricing, deployment: Deploym
         reasons.append("no integer kernel suits this use of its weights")
     elif (seen := pricing.base.statistics.get(layer.input)) and not seen.is_bounded:
         reasons.append("its input holds a mask, or is always empty")
+    elif pricing.base.is_rare(layer):
+        reasons.append("too few samples reach it to fit a range")
     elif not kernels:
         reasons.append("no integer kernel is on offer for it")
     elif min(kernels) >= costs[format_]["latency_ms"]:

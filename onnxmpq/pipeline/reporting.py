@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxmpq.goals import Check, Goals
 from onnxmpq.graph.model import op, walk
+from onnxmpq.metrics import Quality
 from onnxmpq.pipeline.layer_records import layer_records, memory_estimate
 from onnxmpq.pipeline.stages import Measurements, Prepared
 from onnxmpq.prepare.calibration import Calibrated
@@ -20,6 +21,7 @@ from onnxmpq.tune.indexing import index_for, performance_of
 from onnxmpq.tune.quality import Verdict
 from onnxmpq.versions import versions
 
+WORST_SAMPLES = 5
 NOTABLE_SHARE = 0.02  # of the file, for a constant that stays as it is
 
 
@@ -47,7 +49,7 @@ def build_report(
     reasons = {layer.name: settled for layer in given.layers if prepared.is_settled}
     reasons |= request.restrictions.pinned(given.layers)
     layers = list(layer_records(pricing, deployment, built, reasons, pace, Goals().first_guess(given.metric)))
-    has_drop = quality.own or given.metric.has_scores or given.metric.discrete
+    has_drop = quality.own or given.metric.has_drop
     return records.Report(
         status="met" if verdict.is_met else "missed",
         target=deployment.backend.target.name,
@@ -66,8 +68,13 @@ def build_report(
         recovery=sorted(journal.recovery, key=lambda x: TECHNIQUES.index(x.step)),
         index=records.Indices(*map(float, index.of(quantized.bytes, quantized.latency_ms, performance))),
         samples={name: len(getattr(given.samples, name)) for name in ("fit", "tune", "validation")},
+        data=_data(given, quality),
         shapes={name: list(deployment.feed[name].shape) for name in given.model.inputs},
-        notes=[*given.notes, *_notes(request, given, deployment, built)],
+        notes=[
+            *given.notes,
+            *prepared.plain.rarity_notes(deployment.backend.target),
+            *_notes(request, given, deployment, built),
+        ],
         versions=versions(),
         intervals={"error": list(quality.error_interval)} | ({"drop": list(quality.drop_interval)} if has_drop else {}),
         own_metric=records.OwnMetric(own.name, own.float_value, own.value) if (own := quality.own) else None,
@@ -85,7 +92,17 @@ def build_report(
 
 def _checked(check: Check, samples: int) -> records.Checked:
     facts = check.name, check.value, check.limit, check.excess <= 1, check.is_confirmed
-    return records.Checked(*facts, check.upper, check.samples_to_confirm(samples))
+    return records.Checked(*facts, check.upper, check.bound, check.samples_to_confirm(samples))
+
+
+def _data(given: ModelAndData, quality: Quality) -> records.Data:
+    summary, pairs = given.summary, zip(given.samples.validation, quality.errors, strict=True)
+    worst = [
+        records.WorstSample(x.name, error) for x, error in sorted(pairs, key=lambda pair: -pair[1])[:WORST_SAMPLES]
+    ]
+    ranges = {name: [x.low, x.high] for name, x in summary.inputs.items()}
+    answers = quality.distinct_answers, quality.varying_share
+    return records.Data(ranges, summary.samples, summary.distinct, summary.variety, *answers, worst)
 
 
 def _findings(plain: Calibrated, layers: Sequence[records.LayerRecord]) -> Iterator[records.Finding]:

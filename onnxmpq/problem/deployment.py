@@ -34,7 +34,7 @@ def deploy(given: ModelAndData, base: Calibrated, backend: Backend, plan: Plan) 
     feed, steps = deployed_feed(base.steady, shapes, given.example), steps_on(target, base.model, base.layers)
     allowed = everything(steps, target)
     if plan.replay:
-        allowed = replayed(plan.replay, base.model, steps, feasible(allowed, steps, base.statistics))
+        allowed = replayed(plan.replay, base.model, steps, feasible(allowed, steps, base.statistics, False))
     else:
         allowed = feasible(plan.restrictions.apply(allowed, base.layers), steps, base.statistics)
     work = workload(base.model, steps, trace_at(base.steady, feed) if shapes else base.seen)
@@ -47,4 +47,5 @@ def deploy(given: ModelAndData, base: Calibrated, backend: Backend, plan: Plan) 
     if plan.needs_energy and "energy_mj" not in costs.fixed:
         raise no_energy(target)
     allowed = worthwhile(allowed, costs, plan.restrictions.keeps_narrow)
-    return Deployment(backend, feed, steps, feasible(allowed, steps, base.statistics), work, costs)  # sharers agree
+    allowed = feasible(allowed, steps, base.statistics, careful=not plan.replay)  # sharers must agree again
+    return Deployment(backend, feed, steps, allowed, work, costs)

@@ -39,6 +39,7 @@ class Checked:
     met: bool
     confirmed: bool  # the whole confidence interval is inside the limit
     upper: float | None  # the upper end of the value's confidence interval; None for a budget
+    bound: float | None  # what fresh data will seldom pass; to be met, it is inside the limit too
     samples_to_confirm: int | None  # about how many validation samples would bring `upper` inside the limit
 
 
@@ -135,6 +136,25 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class WorstSample:
+    name: str  # its file, or its place in the data
+    error: float
+
+
+@dataclass(frozen=True)
+class Data:
+    """What the samples amount to."""
+
+    ranges: dict[str, list[float | None]]  # of each input's values
+    samples: int
+    distinct: int  # with near-duplicates counted once
+    variety: float  # 0 if all samples are the same, 1 if they share nothing
+    distinct_answers: int | None  # the classes that the float model gave the validation samples
+    varying_share: float | None  # of the power of its first float output: what differs between them
+    worst: list[WorstSample]  # of the validation samples
+
+
+@dataclass(frozen=True)
 class Provenance:
     command: str
     source: str  # the float model's file name
@@ -168,6 +188,7 @@ class Report:
     recovery: list[Recovery]
     index: Indices
     samples: dict[str, int]
+    data: Data
     shapes: dict[str, list[int]]
     notes: list[str]
     versions: dict[str, str]

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxmpq.metrics import ERROR_NAMES, MEASURE_NAMES
 from onnxmpq.quantities import QUANTITIES
+from onnxmpq.report import samples
 from onnxmpq.report.records import Checked, Report
 from onnxmpq.report.text import Rows, findings
 from onnxmpq.report.wording import SOURCES, amount, plain, rounded_up, speed_up, table
@@ -50,7 +51,11 @@ def checks(report: Report) -> Rows:
     def outcome(check: Checked) -> str:
         return "met" if check.confirmed else "met, unconfirmed" if check.met else "missed"
 
-    return [(*_shown(check), outcome(check)) for check in report.checks], ["check", "reached", "limit", "result"]
+    def row(check: Checked) -> Sequence[Any]:
+        name, value, limit = _shown(check)
+        return name, value, check.bound, limit, outcome(check)
+
+    return list(map(row, report.checks)), ["check", "reached", "bound on fresh data", "limit", "result"]
 
 
 def formats(report: Report) -> Rows:
@@ -138,6 +143,7 @@ def markdown(report: Report) -> str:
         plain(miss(report), True) if report.status != "met" else "",
         summary(report, markdown=True),
         table(*checks(report), markdown=True) if report.checks else "",
+        table(*samples.overview(report), markdown=True),
         f"    {made.command}",
         f"SHA-256 of the written model: `{made.model_sha256}`",
     ]
@@ -156,6 +162,9 @@ def ticket(report: Report) -> str:
         "## Diagnosis",
         table(layers, ["layer", "class", "format", "size", "predicted error"], markdown=True, words=3),
         findings([asdict(finding) for finding in report.findings], markdown=True),
+        "## The samples",
+        table(*samples.overview(report), markdown=True),
+        table(*samples.worst(report), markdown=True),
         "## What was tried",
         table(*decisions(report), markdown=True, words=3),
         table(*attempts(report), markdown=True),
@@ -172,4 +181,7 @@ def _shown(check: Checked) -> tuple[str, str, str]:
 
 
 def _shortfall(check: Checked) -> str:
-    return "the {} is {}, over the limit of {}".format(*_shown(check))
+    name, value, limit = _shown(check)
+    if check.bound is not None and check.value <= check.limit:
+        return f"the {name} is {value} on these samples, but may reach {check.bound:.3g} on others, over the limit of {limit}"
+    return f"the {name} is {value}, over the limit of {limit}"

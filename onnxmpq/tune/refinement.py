@@ -142,7 +142,7 @@ class Refinement:
     def _layers(self, weights: Encodings) -> list[Layer]:
         """Those with integer weights of their own, in running order."""
         alone = [first for first, *others in by_store(self.pricing.base.layers).values() if not others]
-        able = [x for x in alone if x.multiplies and x.columns <= MAX_COLUMNS]
+        able = [x for x in alone if x.multiplies and x.columns <= MAX_COLUMNS and not self.pricing.base.is_rare(x)]
         if not (layers := [x for x in able if x.store in weights and weights[x.store].codes.dtype == np.int8]):
             raise Declined("no convolution or dense layer has integer weights of its own")
         return layers
