@@ -43,20 +43,23 @@ class Layout:
     background: int | None = None  # among the scores, which then share one softmax
 
     def table(self, outputs: Feed) -> Array:
+        """A backward pass leaves out integer outputs. They are then zeros."""
         first = outputs[self.outputs[0]]
         if self.transposed:
             return first.swapaxes(1, 2).astype(np.float32)
         lead = (1, *first.shape[:-1])[-2:]
-        parts = [outputs[name].reshape(*lead, _width(outputs[name], first)) for name in self.outputs]
-        return np.concatenate(parts, axis=-1, dtype=np.float32)
+        parts = [outputs.get(name, np.zeros(first.shape[:-1])) for name in self.outputs]
+        return np.concatenate([x.reshape(*lead, _width(x, first)) for x in parts], axis=-1, dtype=np.float32)
 
     def split(self, table: Array, like: Feed) -> Feed:
         """The inverse of `table`."""
         if self.transposed:
             return {self.outputs[0]: table.swapaxes(1, 2)}
-        widths = [_width(like[name], like[self.outputs[0]]) for name in self.outputs]
+        widths = [_width(like[name], like[self.outputs[0]]) if name in like else 1 for name in self.outputs]
         parts = np.split(table, np.cumsum(widths)[:-1], axis=-1)
-        return {name: part.reshape(like[name].shape) for name, part in zip(self.outputs, parts, strict=True)}
+        return {
+            name: part.reshape(like[name].shape) for name, part in zip(self.outputs, parts, strict=True) if name in like
+        }
 
     def rows(self, picture: Array) -> Rows:
         box, chances = picture[:, self.box : self.box + 4], self._chances(picture)
@@ -113,11 +116,12 @@ def _outputs(outputs: Feed) -> Layout | None:
     for name, boxes in sorted(tables.items(), key=lambda x: ("box" not in x[0].lower(), x[1].min(initial=0) < 0)):
         lead = boxes.shape[:-1]
         beside = [x for x, y in outputs.items() if x != name and lead in (y.shape, y.shape[:-1])]
+        beside = [name for name in beside if outputs[name].dtype.kind == "f" or _is_index(outputs[name], boxes)]
         if boxes.shape[-1] == 4 and beside:
             return Layout([name, *beside])
     for name, y in tables.items():
         transposed = y.ndim == 3 and y.shape[2] > max(y.shape[1], MAX_LISTED // 4)
-        if y.shape[1 if transposed else -1] > 4:
+        if y.shape[1 if transposed else -1] > 4 and (y.ndim == 3 or y.shape[-1] <= max(JOINED)):
             return Layout([name], transposed)
     return None
 
@@ -143,6 +147,10 @@ def _columns(layout: Layout, table: Array, is_grid: bool) -> Layout | None:
     ends = [end for end in (len(votes) - 1, 0) if is_shared and votes[end] > len(table) / 2]
     background = next((end for end in ends if np.median(scores[:, end]) > 0), None)
     return replace(layout, logits=logits, background=background)
+
+
+def _is_index(output: Array, boxes: Array) -> bool:
+    return output.dtype.kind in "iu" and _width(output, boxes) == 1
 
 
 def _width(output: Array, boxes: Array) -> int:

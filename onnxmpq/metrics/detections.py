@@ -62,8 +62,8 @@ class Displacement(Loss):
         return Distance(error, error, len(errors))
 
     def slope(self, reference: Feed, result: Feed, labels: Array | None) -> Feed:
-        table = self.layout.table(result)
-        for picture, other in zip(table, self.layout.table(reference), strict=True):
+        table, known = self.layout.table(result), {name: y for name, y in reference.items() if name in result}
+        for picture, other in zip(table, self.layout.table(known), strict=True):
             got, want = self.layout.rows(picture), self.layout.rows(other)
             mine, theirs = _pairs(got, want)
             a, b, weights = want.at(theirs), got.at(mine), 2 * self._weights(want)[theirs] / len(table)
@@ -148,8 +148,10 @@ def _pairs(a: Rows, b: Rows) -> tuple[Array, Array]:
         return (places := np.arange(min(len(a.scores), len(b.scores)))), places
     same = np.all(a.corners[:, None] == b.corners, axis=-1)  # a box with no area overlaps nothing, not even itself
     shares = np.maximum(overlaps(a.corners, b.corners), same) * (a.classes[:, None] == b.classes)
-    nearness = shares - 0.01 * np.abs(a.scores[:, None] - b.scores)
-    mine, theirs = np.arange(len(shares)), nearness.argmax(1)
+    mine = np.arange(len(shares))
+    apart = np.abs(mine[:, None] - np.arange(len(b.scores)))  # among equal rows, the place decides
+    nearness = np.where(shares >= OVERLAPS[0], shares - np.abs(a.scores[:, None] - b.scores) - 1e-9 * apart, -np.inf)
+    theirs = nearness.argmax(1)
     mutual = (nearness.argmax(0)[theirs] == mine) & (shares[mine, theirs] >= OVERLAPS[0])
     return mine[mutual], theirs[mutual]
 

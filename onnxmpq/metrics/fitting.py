@@ -27,7 +27,7 @@ def metric_for(task: Task, seen: Evidence, noise_weight: float = 0.0) -> Metric:
             raise InputError(
                 f"The float model's output {name!r} holds NaN on this data. Check how the inputs are prepared."
             )
-    loss, measure, guard = rule.fit(seen)
+    loss, measure, guard, is_always_guarded = rule.fit(seen)
     outputs = [describe_output(name, [reference[name] for reference in references]) for name in seen.floats]
     labels = [name for name in seen.discrete if not loss or loss.counts_labels]
     discrete = {name: class_weights(name, references) if is_mask(name, references) else None for name in labels}
@@ -40,4 +40,5 @@ def metric_for(task: Task, seen: Evidence, noise_weight: float = 0.0) -> Metric:
         weight = rule.default_error / guard.most_lost / max(sum(len(x.power) for x, _ in parts), 1)
         # The prices need to know of the guard only where it binds before the limit on noise does.
         guarded = [(x, weight * (guard.most_lost * x.power < DEFAULT_NOISE * whole.power)) for x, whole in parts]
+    guard = guard if seen.is_guess or is_always_guarded else None
     return Metric(task, outputs, discrete, loss, noise_weight, measure, share, guard, guarded)

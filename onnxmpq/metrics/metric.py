@@ -73,7 +73,7 @@ class Metric:
             ratios = _shares([t.noise for t in all_], [t.signal for t in all_])
             lost = _shares([t.guarded_noise for t in all_], [t.variation for t in all_])
             differing = np.stack([tally.differing for tally in all_])
-            guides = softened + ratios @ _joined(self._part_weights) + lost @ _joined(x for _, x in self.guarded)
+            guides = softened + ratios @ _joined(self._part_weights) + lost @ _joined(x for _, x in self._guard_weights)
             if not self.loss:
                 errors = (ratios if self.outputs else differing).mean(axis=1)
                 guides = guides if self.outputs else errors
@@ -122,12 +122,17 @@ class Metric:
     def _curvatures(self, values: Feed) -> Feed:
         """Of the weighted shares of noise, in shapes that broadcast over the outputs."""
         found: Feed = {}
-        for output, weights in (*zip(self.outputs, self._part_weights, strict=True), *self.guarded):
+        for output, weights in (*zip(self.outputs, self._part_weights, strict=True), *self._guard_weights):
             y = values[output.name]
             energy = output.energy(y)
             size = (2 * weights / np.where(energy > 0, energy, np.inf)).astype(np.float32)[output.part]
             found = _added(found, {output.name: size.reshape((-1,) * (y.ndim > 0) + (1,) * (y.ndim - output.axis - 1))})
         return found
+
+    @property
+    def _guard_weights(self) -> list[tuple[Output, Array]]:
+        """They follow `noise_weight`, and not whether the guard holds, since a replay knows only the first."""
+        return [(x, weights * (self.noise_weight > 0 or not self.loss)) for x, weights in self.guarded]
 
     @cached_property
     def _part_weights(self) -> list[Array]:

@@ -51,7 +51,8 @@ class Evidence:
 class Scoring(NamedTuple):
     loss: Loss | None = None  # without one, every output counts by its noise
     measure: Measure | None = None
-    guard: Guard | None = None
+    guard: Guard | None = None  # it holds where the task is a guess
+    is_always_guarded: bool = False
 
 
 class TaskRule(NamedTuple):
@@ -70,7 +71,7 @@ def _classify(seen: Evidence) -> Scoring:
     if seen.discrete and not seen.floats:
         return _tensor(seen)
     loss = Divergence(name := seen.first("classify", seen.class_axis), seen.class_axis).fitted(seen.references)
-    is_doubtful = seen.is_guess and not {"normalised", "chosen from", "tokens", "labelled"} & set(seen.clues)
+    is_doubtful = not {"normalised", "chosen from", "tokens"} & set(seen.clues)
     measure = (MeanIoU if len(seen.shape) > 3 else Accuracy)(name, loss)
     return Scoring(loss, measure, guard_for_scores(loss, seen.references) if is_doubtful else None)
 
@@ -78,7 +79,7 @@ def _classify(seen: Evidence) -> Scoring:
 def _multi_label(seen: Evidence) -> Scoring:
     loss = BinaryDivergence(seen.first("multi-label"), None).fitted(seen.references)
     answers = np.concatenate([Decisions(loss).answers(x).ravel() for x in seen.references])
-    return Scoring(loss, Decisions(loss), Guard(is_blind=len(np.unique(answers)) < 2) if seen.is_guess else None)
+    return Scoring(loss, Decisions(loss), Guard(is_blind=len(np.unique(answers)) < 2))
 
 
 def _regress(seen: Evidence) -> Scoring:
@@ -92,7 +93,7 @@ def _regress(seen: Evidence) -> Scoring:
     first = seen.references[0]
     loss = head(seen.first("regress")).fitted(seen.references)
     heads = [x for x in map(head, seen.floats) if all(len(x.rows(y)) == len(loss.rows(y)) for y in seen.references)]
-    return Scoring(loss, RSquared(heads), Guard(per_error=4) if len(seen.floats) > 1 or seen.is_guess else None)
+    return Scoring(loss, RSquared(heads), Guard(per_error=4), is_always_guarded=len(seen.floats) > 1)
 
 
 def _rank(seen: Evidence) -> Scoring:
@@ -110,19 +111,19 @@ def _detect(seen: Evidence) -> Scoring:
 
 
 def _embed(seen: Evidence) -> Scoring:
-    return Scoring(Cosine(seen.first("embed", -1), -1), None, Guard(per_error=8) if seen.is_guess else None)
+    return Scoring(Cosine(seen.first("embed", -1), -1), None, Guard(per_error=8))
 
 
 def _tensor(seen: Evidence) -> Scoring:
     measure = None
     if seen.discrete and ("labelled" in seen.clues or len(seen.references[0]) == 1):
         measure = (MeanIoU if is_mask(seen.discrete[0], seen.references) else Accuracy)(seen.discrete[0])
-    return Scoring(None, measure, Guard(per_error=4))
+    return Scoring(None, measure, Guard(per_error=4), is_always_guarded=True)
 
 
 TASKS: dict[Task, TaskRule] = {
     "detect": TaskRule(
-        [{"boxes", "sorted"}, {"boxes", "named boxes"}],
+        [{"scored list", "sorted"}, {"boxes", "named boxes"}],
         _detect,
         "squared displacement",
         0.01,

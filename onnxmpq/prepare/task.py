@@ -68,7 +68,7 @@ def task_metric(
     configured = _by_config(model_config(path), evidence.shape, clues)
     shown = _by_labels(labels, evidence.shape) if labels and configured != "rank" else None  # relevance has any form
     named = task or shown or configured
-    evidence = replace(evidence, clues=clues, class_axis=axis, is_guess=not named)
+    evidence = replace(evidence, clues=clues, class_axis=axis, is_guess=not (named or labels))
     metric = metric_for(named or infer_task(clues), evidence, noise_weight)
 
     # A source that is an output itself is priced already, and so are the labels that the task's loss speaks of.
@@ -99,8 +99,8 @@ def task_notes(metric: Metric) -> list[str]:
 def _clues(clues: set[str], seen: Evidence, makings: Mapping[str, Making]) -> tuple[set[str], int]:
     """The graph's `clues` with those that the values add, and the axis on which class scores would lie."""
     name, shape = seen.floats[0], seen.shape
-    if len(shape) in (1, 2, 3) and find_layout(seen.references):
-        clues = clues | {"boxes"}
+    if len(shape) in (1, 2, 3) and (layout := find_layout(seen.references)):
+        clues = clues | {"boxes", *["scored list"] * (len(layout.scores) == 1 and not layout.logits)}
     for axis in reversed(range(len(shape) > 1, len(shape))):
         if shape[axis] > 1 and all(_is_normalised(x[name], axis) for x in seen.references[:LOOKED_AT]):
             return clues - {"pooled"} | {"normalised"}, axis

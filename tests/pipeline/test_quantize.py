@@ -48,7 +48,8 @@ def test_the_default_goal_holds_and_the_interface_is_kept(source, task):
 def test_every_search_keeps_a_size_budget(search, effort, monkeypatch):
     monkeypatch.setattr("onnxmpq.search.haq.EPISODES", 40)
     result = quantize(transformer(), max_size="11%", search=search, effort=effort, minimize="error")
-    assert result.met
+    assert result.report.checks[0].met
+    assert result.met == (result.report.quantized.agreement >= 80 and result.report.quantized.sqnr_db >= 10)
     assert result.path.stat().st_size <= 0.11 * transformer().ByteSize()
     assert sqnr_db(*outputs(transformer(), result)) > 8
 

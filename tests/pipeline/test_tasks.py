@@ -34,7 +34,7 @@ def segmenter():
     return convolved("y = ArgMax <axis = 1, keepdims = 0> (s)", "int64[n, 16, 16] y", offset=[1.6, 0])
 
 
-def detector():
+def detector(apart=False):
     """The best 8 of 256 boxes, each a row of corners, score and class."""
     cells = np.stack(np.meshgrid(np.arange(16), np.arange(16)), -1).reshape(256, 2)
     anchors = np.c_[cells - 2, cells + 2, np.zeros(256), np.arange(256) % 2].astype(np.float32)
@@ -42,6 +42,10 @@ def detector():
         scores = Gather <axis = 2> (rows, four) best, places = TopK <axis = 1> (scores, eight) all = Tile (places, six)
         y = GatherElements <axis = 1> (rows, all)"""
     constants = {"flat": [0, 6, 256], "four": [4], "eight": [8], "six": [1, 1, 6], "used": np.float32([1] * 5 + [0])}
+    if apart:
+        tail += " boxes, ranks, kinds = Split <axis = 2> (y, widths) classes = Cast <to = 7> (kinds)"
+        outputs = "float[n, 8, 4] boxes, float[n, 8, 1] ranks, int64[n, 8, 1] classes"
+        return convolved(tail, outputs, 6, anchors=anchors, widths=[4, 1, 1], **constants)
     return convolved(tail, "float[n, 8, 6] y", 6, anchors=anchors, **constants)
 
 
@@ -67,6 +71,7 @@ SPELLED_OUT = "e = Exp (s) t = ReduceSum (e, one) y = Div (e, t)"
         (convolved("y = LogSoftmax <axis = 1> (s)", "float[n, 5, 16, 16] y", 5), PICTURES, "classify"),
         (convolved("y = Identity (s)", "float[n, 3, 16, 16] y", 3), PICTURES, "tensor"),
         (detector(), PICTURES, "detect"),
+        (detector(apart=True), PICTURES, "detect"),
     ],
 )
 def test_the_task_is_inferred(model, data, task):
