@@ -17,7 +17,7 @@ INFERRED_NOISE_WEIGHT = 0.1
 FLOOR, FLOOR_UNDER_MAX_DROP = (20.0, 10.0), (50.0, 6.0)
 FLOOR_ERROR = 0.05  # what the guard on variation takes the floor to allow
 DROP, MISMATCH = "drop in", "share of integer outputs changed"  # names of checks
-VARIATION, CHANGED = "share of the variation between samples lost", "share of answers changed, in points,"
+VARIATION, CHANGED = "share of the variation between samples lost", "percentage of answers changed"
 SLOWER = "latency in ms, beside the float model's,"
 
 ROUNDING = 1e-9  # a share by which a value that is at its limit may pass it: 100 − 100·(99/100) is not 1 in floats

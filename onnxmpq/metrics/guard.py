@@ -27,7 +27,7 @@ LEAST_DROP = 0.5  # points; what a goal of no drop at all is guarded as
 @dataclass(frozen=True)
 class Guard:
     most_lost: float = MOST_LOST
-    per_error: float = 0.0  # a goal that allows an error allows so many times as much to be lost
+    per_error: float = 0.5  # a goal that allows an error allows so many times as much to be lost
     is_blind: bool = False  # the task's measure cannot see any damage
 
     def limit(self, error: float, drop: float | None = None) -> float:

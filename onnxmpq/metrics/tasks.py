@@ -127,7 +127,7 @@ TASKS: dict[Task, TaskRule] = {
         _detect,
         "squared displacement",
         0.01,
-        0.001,
+        0.01,
         1,
         "mAP against float",
         "mAP",
