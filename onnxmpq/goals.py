@@ -144,7 +144,7 @@ class Goals:
         return not is_asked and self.minimize in ("latency_ms", "error")
 
     def checks(self, metric: Metric, quality: Quality, look: int = 1) -> list[Check]:
-        """The user's quality goals or, without any, the default goal. `look` counts the files tried on these samples."""
+        """The user's quality goals or, without any, the default goal. `look` is 1 more than the files that failed."""
         checks, rule = [], TASKS[metric.task]
 
         def bounded(name: str, value: float, limit: float, interval: Interval) -> Check:

@@ -183,5 +183,5 @@ def _shown(check: Checked) -> tuple[str, str, str]:
 def _shortfall(check: Checked) -> str:
     name, value, limit = _shown(check)
     if check.bound is not None and check.value <= check.limit:
-        return f"the {name} is {value} on these samples, but may reach {check.bound:.3g} on others, over the limit of {limit}"
+        value += f" on these samples, but may reach {check.bound:.3g} on others"
     return f"the {name} is {value}, over the limit of {limit}"
