@@ -64,7 +64,7 @@ def of_folds(drop: Callable[[Array], float], groups: Array, step: float, may_gai
         half = max(margin(standard_error, folds), unseen)
         return value - half * may_gain, value + half
     factor = math.exp(min(margin(log_spread(value, standard_error), folds), 700))
-    return value / factor, max(value * factor, value + unseen)
+    return value / factor, min(max(value * factor, value + unseen), value + 100)
 
 
 def _mean(values: Array, rows: Array) -> tuple[float, float]:
