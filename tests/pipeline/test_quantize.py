@@ -51,7 +51,8 @@ def test_every_search_keeps_a_size_budget(search, effort, monkeypatch):
     assert result.report.checks[0].met
     assert result.met == (result.report.quantized.agreement >= 80 and result.report.quantized.sqnr_db >= 10)
     assert result.path.stat().st_size <= 0.11 * transformer().ByteSize()
-    assert sqnr_db(*outputs(transformer(), result)) > 8
+    feed = inputs_for(transformer(), 64, 1)
+    assert sqnr_db(run(transformer(), feed), run(onnx.load(result.path), feed)) > 8
 
 
 def test_more_bytes_buy_less_error():
