@@ -155,10 +155,10 @@ class Goals:
         if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
             checks.append(Check(ERROR, quality.guide, rule.default_error))
         elif self.max_drop is not None:
-            name, expected = f"{DROP} {quality.own.name if quality.own else 'points'}", quality.expected_drop
-            # The user's metric has no margins to go by, and a drop of 0 can only be asked of the samples at hand.
-            is_counted = quality.own or not self.max_drop
-            most = None if is_counted else bound(expected, quality.expected_drop_interval[1], look, MAX_DROP_CARE)
+            name, points, most = f"{DROP} {quality.own.name if quality.own else 'points'}", quality.points, None
+            # A drop of 0 can only be asked of the samples at hand.
+            if self.max_drop and not quality.own and points.expected_drop is not None and points.expected_interval:
+                most = bound(points.expected_drop, points.expected_interval[1], look, MAX_DROP_CARE)
             checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1], most))
         if quality.guard and not self.by_own_metric:
             allowed = self.max_error if self.max_error is not None else rule.default_error * (self.max_drop or 1)

@@ -121,7 +121,9 @@ class Sampling(Reading, total=False):
 
 
 class Labelling(TypedDict, total=False):
-    labels: Annotated[Values | None, Option("Classes (.npy or CSV) for --val-data, or else for --data.", "PATH")]
+    labels: Annotated[
+        Values | None, Option("Labels (.npy, CSV, COCO .json or masks) for --val-data, or else for --data.", "PATH")
+    ]
 
 
 class CompareOptions(Labelling, Sampling):

@@ -31,23 +31,23 @@ def test_it_is_near_the_true_rate_and_steadier_than_counting(kind, count, noise)
     want, got = model(kind, 200_000, noise, rng)
     truth = 100 * np.mean(want.argmax(1) != got.argmax(1))
     found = [quality(*model(kind, count, noise, rng)) for _ in range(60)]
-    expected, counted = np.array([(x.expected_drop, x.drop) for x in found]).T
+    expected, counted = np.array([(x.points.expected_drop, x.drop) for x in found]).T
     assert expected.min() > 0
     assert 0.7 < expected.mean() / truth < 2
     assert np.abs(expected - truth).mean() < np.abs(counted - truth).mean()
-    assert np.mean([x.expected_drop_interval[1] >= truth for x in found]) >= 0.9
+    assert np.mean([x.points.expected_interval[1] >= truth for x in found]) >= 0.9
 
 
 def test_no_noise_is_no_drop_and_much_noise_is_counted():
     want, got = model("plain", 400, 3, np.random.default_rng(0))
-    assert quality(want, want).expected_drop_interval == (0, 0)
-    assert quality(want, got).expected_drop == pytest.approx(quality(want, got).drop, rel=0.01)
+    assert quality(want, want).points.expected_interval == (0, 0)
+    assert quality(want, got).points.expected_drop == pytest.approx(quality(want, got).drop, rel=0.01)
 
 
 def test_flips_of_wrong_answers_cost_less():
     want, got = model("plain", 64, 0.05, np.random.default_rng(0))
-    right, wrong = (quality(want, got, labels=x).expected_drop for x in (want.argmax(1), want.argmin(1)))
-    assert right == quality(want, got).expected_drop > 2 * wrong > 0
+    right, wrong = (quality(want, got, labels=x).points.expected_drop for x in (want.argmax(1), want.argmin(1)))
+    assert right == quality(want, got).points.expected_drop > 2 * wrong > 0
 
 
 def test_copies_in_one_group_count_once():
@@ -58,7 +58,7 @@ def test_copies_in_one_group_count_once():
     assert grouped.errors == pytest.approx(np.repeat(once.errors, 30))
     for name in "error_interval", "noise_interval", "drop_interval":
         assert getattr(grouped, name) == pytest.approx(getattr(once, name))
-    assert grouped.expected_drop_interval[1] > 2 * apart.expected_drop_interval[1]
+    assert grouped.points.expected_interval[1] > 2 * apart.points.expected_interval[1]
 
 
 def test_an_offset_is_no_variation():

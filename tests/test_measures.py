@@ -46,7 +46,7 @@ def test_label_decisions_have_their_f1(form):
     want = normal(50, 12) * 3 - 3
     found = quality(fit_metric("multi-label", feeds(form(want))), feeds(form(want)), feeds(form(noisy(want))))
     assert found.agreement == pytest.approx(100 * metrics.f1_score(want > 0, noisy(want) > 0, average="micro"))
-    assert found.expected_drop == pytest.approx(found.drop, rel=0.5)
+    assert found.points.expected_drop == pytest.approx(found.drop, rel=0.5)
 
 
 def test_numbers_have_their_r_squared():

@@ -23,7 +23,7 @@ def probed_gradients(
 ) -> Gradients:
     """If the backward graph does not run, or overflows, this gives the forward values alone."""
     with suppress(RuntimeRefusal):
-        gradients = Gradients(model, example, [x.name for x in metric.outputs] if wanted else [], wanted, keep)
+        gradients = Gradients(model, example, metric.probed if wanted else [], wanted, keep)
         trial = gradients.run(example, partial(metric.probe, rng=np.random.default_rng(0)))
         if all(np.isfinite(g).all() for g in trial.grads.values()):
             return gradients
@@ -40,7 +40,7 @@ def draws(
 
     def draw(sample: Sample) -> Pass:
         rng = np.random.default_rng([turn, sample.index])
-        found = gradients.run(sample.feed, lambda values: metric.probe(values, rng))
+        found = gradients.run(sample.load(), lambda values: metric.probe(values, rng))
         if all(np.isfinite(g.sum()) for g in found.grads.values()):
             return found
         return replace(found, grads={name: np.zeros_like(g) for name, g in found.grads.items()})  # it says nothing

@@ -21,13 +21,13 @@ SATURATED = 2.0  # × the error without fusion
 def compare(given: ModelAndData, other: Source) -> dict[str, Any]:
     reference, metric, few, notes = given.reference, given.metric, given.tuning[:LOCATED_SAMPLES], [*given.notes]
     session = reference.open(other.path)
-    outputs = {name: y.shape for name, y in few[0].expected.feed.items()}
+    outputs = {name: y.shape for name, y in few[0].expected.load().items()}
     if set(session.inputs) - set(given.example) or set(outputs) - set(session.outputs):
         raise InputError(
             f"{other.path} has other inputs or outputs than the float model: {', '.join(session.inputs)} → "
             f"{', '.join(session.outputs)}. Give a quantized form of the same model."
         )
-    for name, y in session.run(few[0].sample.feed).items():
+    for name, y in session.run(few[0].sample.load()).items():
         if y.ndim != len(outputs.get(name, y.shape)):
             raise InputError(f"{other.path} gives {name!r} another shape. Give a quantized form of the same model.")
     quality = measure_quality(session, metric, given.tuning, "Running both models")

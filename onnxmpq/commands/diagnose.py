@@ -68,7 +68,7 @@ def _metric(given: ModelAndData, name: str | None) -> Metric:
     if not given.metric.outputs:
         raise InputError(f"--metric {name} needs a float output, and the model has none. Leave it out.")
     if name == "kl":
-        return fit_metric("classify", [case.expected.feed for case in given.tuning])
+        return fit_metric("classify", [case.expected.load() for case in given.tuning])
     first = given.metric.outputs[0]
     power = first.power[first.part].mean(keepdims=True)
     return Metric("tensor", [Output(first.name, 0, np.zeros(1, int), power)])

@@ -45,7 +45,7 @@ def from_subfolders(
     if len(names) < 2 or "" in names:
         return None
     picks = np.unique(np.linspace(0, len(samples) - 1, CHECKED_SAMPLES).astype(int))
-    scores = [next((y for y in run(samples[i].feed).values() if y.dtype.kind == "f"), np.zeros(0)) for i in picks]
+    scores = [next((y for y in run(samples[i].load()).values() if y.dtype.kind == "f"), np.zeros(0)) for i in picks]
     if scores[0].ndim != 2 or len(scores[0]) != batch:
         return None
     classes, known = scores[0].shape[1], class_indices(model)

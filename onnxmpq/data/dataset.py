@@ -47,7 +47,7 @@ class Dataset:
         if labels is None and reader.subfolders:
             labels = from_subfolders(reader.subfolders, samples, model, run)
         if labels is not None:
-            sizes = reader.rows or [reader.batch or len(np.atleast_1d(x.feed[inputs[0].name])) for x in samples]
+            sizes = reader.rows or [reader.batch or len(np.atleast_1d(x.load()[inputs[0].name])) for x in samples]
             if isinstance(labels, str | os.PathLike):
                 labels, notes = read_labels(Path(labels), reader.files, class_indices(model))
                 reader.notes.extend(notes)

@@ -31,8 +31,8 @@ class Sample:
         if self.group < 0:
             object.__setattr__(self, "group", self.index)
 
-    @property
-    def feed(self) -> Feed:
+    def load(self) -> Feed:
+        """This may read a file, or run the float model."""
         return self.read(self.index)
 
     @classmethod
@@ -48,7 +48,7 @@ class Sample:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels to another machine with its values."""
-        return Sample.holding, (self.feed, self.index, self.labels, self.group, self.name)
+        return Sample.holding, (self.load(), self.index, self.labels, self.group, self.name)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Split:
 def remembered(read: Callable[[int], Feed], count: int) -> list[Sample]:
     """Samples that are dear to read, so each is read once, and only if it is used."""
     first = cache(lambda index: Sample.holding(read(index)))
-    return [Sample(index, lambda index: first(index).feed) for index in range(count)]
+    return [Sample(index, lambda index: first(index).load()) for index in range(count)]
 
 
 def shuffled(samples: Sequence[Sample], seed: int) -> list[Sample]:

@@ -59,7 +59,7 @@ def divide(
         _check_varies({name: x[part] for name, x in glances.items()}, option)
     # Masks and positions are the same for many samples, so the input that tells most of them apart decides.
     telling = max(names, key=lambda x: (len({y.digest for y in glances[x]}), np.prod(glances[x][0].shape)))
-    sketches = list(pmap(lambda sample: Sketch.of(sample.feed[telling]), every))
+    sketches = list(pmap(lambda sample: Sketch.of(sample.load()[telling]), every))
     places = np.array([sample.index for sample in every])
     places[count:] += places.max() + 1
     groups, chains, alike = _grouped(glances, sketches, places)
@@ -102,7 +102,7 @@ def _glances(sample: Sample, names: Sequence[str]) -> list[_Glance]:
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (np.inf, -np.inf)
         return _Glance(digest, array.shape, low, high, values)
 
-    feed = sample.feed
+    feed = sample.load()
     return [glance(feed[name]) for name in names]
 
 

@@ -38,7 +38,7 @@ def bound(value: float, upper: float, look: int, most: float = MAX_CARE) -> floa
     """
     reach = NormalDist().inv_cdf(1 - RISK / look) / NormalDist().inv_cdf(0.975)
     if not 0 < value < math.inf:
-        return value + reach * (upper - value) if math.isfinite(upper) else value
+        return value + reach * (upper - value) if math.isfinite(upper) else upper
     return value * min((upper / value) ** reach, most)
 
 

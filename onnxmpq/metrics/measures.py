@@ -59,11 +59,10 @@ class Measure(ABC):
         float_score, score = self.score(before), self.score(after)
         agreement = self.score(agreed) if labelled else score
         drop, step = float_score - score, self.step(before)
-        expected = counted = drop, self.interval(before, after, groups, labelled, step)
+        counted = drop, self.interval(before, after, groups, labelled, step)
+        expected: tuple[float, Interval] | tuple[None, None] = (None, None) if step else counted
         if margins := [x.margins for x in marks if x.margins]:
             expected = expected_drop(margins, groups, (100 - agreement) / step, step, counted)
-        elif step:  # changes that the samples were spared do not shrink with the noise, so they cannot steer
-            expected = drop, self.interval(before, after, groups, labelled, 0)
         classes = [x.classes for x in marks if x.classes is not None]
         distinct = len(np.unique(np.concatenate(classes))) if classes else None
         accuracies = (float_score, score) if labelled else (None, None)

@@ -79,7 +79,7 @@ class Metric:
                 guides = guides if self.outputs else errors
             by_group, noises, changes = pooled(errors, rows, ids), _worst(ratios), _worst(differing)
             changed, mismatches = min(float(changes.mean()), 1), of_drop(*pooled(changes, rows, ids), may_gain=False)
-            points = Points(100 * changed, mismatches, 100 * changed, mismatches)
+            points = Points(100 * changed, mismatches, None, None)
             return Quality(
                 error=_bounded(np.average(errors, weights=rows)),
                 standard_error=_bounded(by_group[0].std() / np.sqrt(len(places))),

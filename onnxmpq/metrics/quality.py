@@ -30,8 +30,8 @@ class Points:
 
     drop: float
     interval: Interval
-    expected_drop: float
-    expected_interval: Interval
+    expected_drop: float | None  # on fresh data, and smooth in the noise; None where answers can only be counted
+    expected_interval: Interval | None
     agreement: float | None = None
     float_accuracy: float | None = None
     accuracy: float | None = None
@@ -89,15 +89,6 @@ class Quality:
     @property
     def drop_interval(self) -> Interval:
         return (self.own or self.points).interval
-
-    @property
-    def expected_drop(self) -> float:
-        """On fresh data. It moves smoothly with the noise, where the counted drop moves by whole answers."""
-        return self.own.drop if self.own else self.points.expected_drop
-
-    @property
-    def expected_drop_interval(self) -> Interval:
-        return self.own.interval if self.own else self.points.expected_interval
 
     @property
     def agreement(self) -> float | None:

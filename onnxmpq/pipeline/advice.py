@@ -5,13 +5,21 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnxmpq.goals import DROP, SLOWER, Budget, Goals, worst
+from onnxmpq.goals import CHANGED, DROP, SLOWER, Budget, Goals
 from onnxmpq.metrics.intervals import bound
 from onnxmpq.quantities import ERROR, QUANTITIES
 from onnxmpq.report.verdict import suggested
 from onnxmpq.tune.quality import AIM, MAX_STRIDE, QualitySearch, Verdict
 
-STRIDES = 1.03, 1.06, 1.12, 1.25, 1.5, 2  # the least by which each try loosens the last, should its estimate fall short
+STRIDES = (
+    1,
+    1.03,
+    1.06,
+    1.12,
+    1.25,
+    1.5,
+    2,
+)  # the least by which each try loosens the last, should its estimate fall short
 TIMING_MARGIN = 1.05  # the next run is timed anew
 
 
@@ -36,9 +44,9 @@ class Advice:
 
     def _loosening(self, names: Collection[str]) -> Iterator[Goals]:
         """One limit at a time, since each changes what the others need."""
-        needs, values = self._first_needs, dict[str, float]()
-        for stride in STRIDES:
-            if not (name := next((x for x in needs if x in names), None)) or (values and self._deadline.left < 0):
+        needs, values, strides = self._first_needs, dict[str, float](), {name: iter(STRIDES) for name in names}
+        while name := next((x for x in needs if x in names), None):
+            if not (stride := next(strides[name], None)) or (values and self._deadline.left < 0):
                 return
             values[name] = max(needs[name], values.get(name, 0) * stride)
             yield _as_typed(self._goals, values)
@@ -52,7 +60,9 @@ def _needs(search: QualitySearch, verdict: Verdict) -> Mapping[str, float]:
     """By estimate, what each budget or goal would have to be, if the others stay."""
     candidate, budgets = verdict.candidate, search.budgets
     needs = {"latency_ms" if x.name == SLOWER else x.name: x.value for x in verdict.missed if x.is_resource}
-    is_within_budgets, excess = not needs, worst([check for check in verdict.missed if not check.is_resource])
+    # Answers change in proportion to the noise's amplitude, and prices are of its power.
+    excesses = [x.excess ** (1 + x.name.startswith((DROP, CHANGED))) for x in verdict.missed if not x.is_resource]
+    is_within_budgets, excess = not needs, max(excesses, default=0)
     limits = budgets.limits | ({ERROR: candidate.price * AIM / min(excess, MAX_STRIDE)} if excess else {})
     for name in (x for x in limits if x in search.goals.budgets and x not in needs and not verdict.out_of_reach):
         least = budgets.exact.least(name, {other: limit for other, limit in limits.items() if other != name})

@@ -26,7 +26,7 @@ def faithfully_normalised(source: Source, cases: Sequence[Case], cache: Cache) -
     model = normalise(source.model)
 
     def find_spared() -> dict[str, list[str]]:
-        check = _Check([case.sample.feed for case in cases], [case.expected.feed for case in cases], source.model)
+        check = _Check([case.sample.load() for case in cases], [case.expected.load() for case in cases], source.model)
         return {} if check.agrees(model) else _spared(source, check.feeds)
 
     if not (spared := cache.stage("spared", find_spared)):

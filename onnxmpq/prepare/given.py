@@ -76,7 +76,7 @@ class ModelAndData:
         """Of a simulated model, which takes `settings` beside each sample."""
 
         def compare(case: Case) -> Tally:
-            return self.metric.compare(case.expected.feed, session.run(case.sample.feed | settings))
+            return self.metric.compare(case.expected.load(), session.run(case.sample.load() | settings))
 
         return self.metric.total(pmap(compare, self.tuning[:samples]))
 
@@ -134,7 +134,7 @@ def prepare(
     notes += remarks
     sizes, data_sha256 = _survey(list(parts))
     middling = _middling(parts.calibration, sizes)
-    example = middling.feed
+    example = middling.load()
     source_sha256 = files_sha256(source.parts.values())
     cache = (cache or Cache(None)).under(source_sha256, data_sha256, len(parts.tune), len(parts.validation))
 
@@ -146,7 +146,7 @@ def prepare(
     reference.make_room()
     fullest = min(parts.tune[:room], key=lambda sample: _count_empty(found[sample]))
     if _count_empty(found[fullest]) < _count_empty(outputs):  # as when a detector finds nothing in the first choice
-        middling, example, outputs = fullest, fullest.feed, found[fullest]
+        middling, example, outputs = fullest, fullest.load(), found[fullest]
 
     checked = [reference.case(middling, outputs), reference.case(kept[0], found[kept[0]])]
     normal, fallbacks = faithfully_normalised(source, checked, cache)
@@ -212,7 +212,7 @@ def _survey(samples: Sequence[Sample]) -> tuple[dict[Sample, _Size], str]:
     """Reads, and so checks, every sample. Returns each one's size, and the hash of them all."""
 
     def read(sample: Sample) -> tuple[_Size, bytes]:
-        feed, digest = sample.feed, hashlib.sha256()
+        feed, digest = sample.load(), hashlib.sha256()
         for array in *feed.values(), *([] if sample.labels is None else [sample.labels]):
             digest.update(repr((sample.index, array.shape, array.tolist() if array.dtype.hasobject else "")).encode())
             digest.update(b"" if array.dtype.hasobject else array.tobytes())

@@ -23,7 +23,7 @@ SMALL_OUTPUT = 20_000  # bytes; anything larger waits in a file
 
 class Case(NamedTuple):
     sample: Sample
-    expected: Sample  # its feed is the float model's outputs
+    expected: Sample  # it loads the float model's outputs
 
 
 class Reference:
@@ -60,11 +60,11 @@ class Reference:
 
     def case(self, sample: Sample, outputs: Feed | None = None) -> Case:
         """Without `outputs`, the float model runs whenever they are wanted."""
-        return Case(sample, Sample(sample.index, lambda _: outputs or self.run(sample.feed)))
+        return Case(sample, Sample(sample.index, lambda _: outputs or self.run(sample.load())))
 
     def outputs(self, samples: Sequence[Sample]) -> list[Feed]:
         def run(sample: Sample) -> Feed:
-            return {name: spilled(y, SMALL_OUTPUT) for name, y in self.run(sample.feed).items()}
+            return {name: spilled(y, SMALL_OUTPUT) for name, y in self.run(sample.load()).items()}
 
         return list(pmap(run, samples, "Running the float model"))
 
@@ -75,7 +75,7 @@ class Reference:
         free = Session(steadied(self.source.model, hold=False))
 
         def completed(sample: Sample) -> Sample:
-            values = free.run(sample.feed)
+            values = free.run(sample.load())
             draws = {held(node): ROUNDINGS[op(node)](values[unrounded(node)]) for node in roundings}
             return replace(sample, read=lambda index: sample.read(index) | draws)
 
@@ -90,7 +90,7 @@ def measure_quality(
     quality = metric.total(tallies, [case.sample.group for case in cases])
     if not own:
         return quality
-    expected = [{name: spilled(y) for name, y in case.expected.feed.items()} for case in cases]
+    expected = [{name: spilled(y) for name, y in case.expected.load().items()} for case in cases]
     return replace(quality, own=own.score(expected, results, [case.sample.index for case in cases]))
 
 
@@ -98,7 +98,7 @@ def _compared(
     session: Session, metric: Metric, keep: bool, label: str, cases: Sequence[Case]
 ) -> list[tuple[Tally, Feed]]:
     def compare(case: Case) -> tuple[Tally, Feed]:
-        expected, result = case.expected.feed, session.run(case.sample.feed)
+        expected, result = case.expected.load(), session.run(case.sample.load())
         tally = metric.compare(expected, result, case.sample.labels)
         shed(sum(y.nbytes for y in expected.values()))
         return tally, {name: spilled(y) for name, y in result.items() if keep}

@@ -162,7 +162,7 @@ def _inner_metrics(model: Model, makings: Sequence[Making], samples: Sequence[Sa
     if not (makings := [x for x in makings if x.source in model.producer]):
         return []
     session = Session(cut(steadied(model), (x.source for x in makings)))
-    values = [session.run(sample.feed) for sample in samples]
+    values = [session.run(sample.load()) for sample in samples]
 
     def metric(name: str, axis: int | None) -> Metric:
         if axis is None or values[0][name].shape[axis] < 2:

@@ -37,7 +37,7 @@ def with_truth(cases: Sequence[Case], metric: Metric, are_given: bool) -> list[C
         if isinstance(measure, MeanAP):
             labels = [*_objects(cases, known, measure)]
         else:
-            labels = [measure.checked(x, case.expected.feed) for case, x in zip(cases, known, strict=True)]
+            labels = [measure.checked(x, case.expected.load()) for case, x in zip(cases, known, strict=True)]
     return [case._replace(sample=replace(case.sample, labels=x)) for case, x in zip(cases, labels, strict=True)]
 
 
@@ -46,7 +46,7 @@ def check_above_chance(cases: Sequence[Case], measure: Measure) -> None:
     cases = [case for case in cases if case.sample.labels is not None][:LOOKED_AT]
     if len(cases) < LEAST_TELLING:
         return
-    answers = [measure.answers(case.expected.feed) for case in cases]
+    answers = [measure.answers(case.expected.load()) for case in cases]
     truths = [measure.truth(x, case.sample.labels) for x, case in zip(answers, cases, strict=True)]
     rng = np.random.default_rng(0)
     score, *shuffled = (
@@ -79,13 +79,13 @@ def _candidates(cases: Sequence[Case], labels: Sequence[Array | None], measure: 
     """Queries come from the labels, or else from the inputs. Or else each list of scores is one."""
     queries, relevances = list[Hashable](), []
     for place, (case, given) in enumerate(zip(cases, labels, strict=True)):
-        count, (lists, width) = (scores := measure.answers(case.expected.feed)).size, scores.shape
+        count, (lists, width) = (scores := measure.answers(case.expected.load())).size, scores.shape
         if given is not None and given.shape == (count, 2) and width == 1:
             named, given = given[:, 0].tolist(), given[:, 1]
         elif width > 1:
             named = [(place, row) for row in range(lists) for _ in range(width)]
         else:
-            named = queries_of(case.sample.feed) or []
+            named = queries_of(case.sample.load()) or []
         if given is not None and (given.size != count or given.dtype.names or given.min(initial=0) < 0):
             raise InputError(
                 f"A sample has {given.size} labels for {count} scores. Give each a relevance of 0 or more."
@@ -102,7 +102,7 @@ def _objects(cases: Sequence[Case], labels: Sequence[Array], measure: MeanAP) ->
     """Detectors frame their boxes and number their classes in a few ways. The float model's mAP tells which."""
     if not labels[0].dtype.names:
         raise InputError("A detector's labels are its objects. Give them as a COCO .json file.")
-    sides = [_picture_sides(case.sample.feed) for case in cases]
+    sides = [_picture_sides(case.sample.load()) for case in cases]
 
     def read(frame: str, order: list[int], numbering: str, count: int) -> list[Array]:
         return [
@@ -110,7 +110,7 @@ def _objects(cases: Sequence[Case], labels: Sequence[Array], measure: MeanAP) ->
             for x, side in zip(labels[:count], sides, strict=False)
         ]
 
-    answers = [measure.answers(case.expected.feed) for case in cases[: LOOKED_AT // 4]]
+    answers = [measure.answers(case.expected.load()) for case in cases[: LOOKED_AT // 4]]
 
     def score(way: tuple[str, list[int], str]) -> float:
         return measure.score(list(map(measure.mark, answers, read(*way, len(answers)))))

@@ -29,7 +29,7 @@ def augmented(samples: Sequence[Sample], count: int, varied: Collection[str], se
 
 
 def _variation(sample: Sample, partner: Sample, varied: Collection[str], seed: int, index: int) -> Feed:
-    feed, other, rng = sample.feed, partner.feed, np.random.default_rng([seed, index])
+    feed, other, rng = sample.load(), partner.load(), np.random.default_rng([seed, index])
     for name in varied:
         x, y = feed[name], other[name]
         if not (x.size and y.size and x.ndim):

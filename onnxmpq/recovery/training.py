@@ -71,7 +71,7 @@ class Trainer:
 
     def _slopes(self, sample: Sample) -> dict[Layer, Slopes]:
         """Empty if they are not finite."""
-        feed, found = sample.feed, {}
+        feed, found = sample.load(), {}
         expected = self._teacher(feed)
 
         def seed(values: Feed) -> Feed:

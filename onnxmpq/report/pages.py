@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxmpq.errors import first_line
-from onnxmpq.metrics import ERROR_NAMES
+from onnxmpq.metrics import ERROR_NAMES, MEASURE_NAMES
 from onnxmpq.report import samples, text, verdict, wording
 
 if TYPE_CHECKING:
@@ -58,6 +58,6 @@ def _environment() -> "Environment":
     pages.filters["plain"] = wording.plain
     pages.globals |= {"charts": charts, "text": text, "verdict": verdict, "amount": wording.amount}
     pages.globals |= {"sources": wording.SOURCES, "speed_up": wording.speed_up, "script": script}
-    pages.globals |= {"error_names": ERROR_NAMES, "samples": samples}
+    pages.globals |= {"error_names": ERROR_NAMES, "measure_names": MEASURE_NAMES, "samples": samples}
     pages.globals["script_hash"] = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return pages

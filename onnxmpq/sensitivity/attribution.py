@@ -48,7 +48,7 @@ def attribute(
 ) -> list[Entry]:
     steps = find_steps(model, layers, "inputs", ())
     ends = {step.tensors[-1]: step.layer for step in steps if step.layer and step.layer.input}
-    example = min((sample.feed for sample in samples), key=lambda feed: sum(not x.size for x in feed.values()))
+    example = min((sample.load() for sample in samples), key=lambda feed: sum(not x.size for x in feed.values()))
     if not (matches := _matches(model, ends, other, example) if ends else {}):
         return []
     theirs = Session(cut(other, (match.tensor for match in matches.values())), fuse_qdq=False)
@@ -60,7 +60,7 @@ def attribute(
     gradients = probed_gradients(model, example, metric, matches, [])
 
     def measure(sample: Sample) -> Array:
-        feed, found = sample.feed, np.zeros((len(matches), 3))
+        feed, found = sample.load(), np.zeros((len(matches), 3))
         values = theirs.run(feed)
         values = {name: (x.gain * values[x.tensor].astype(np.float32) + x.offset) for name, x in matches.items()}
         exact, rng = forced.run(feed | values), np.random.default_rng(sample.index)

@@ -31,6 +31,6 @@ def merged(first: Mapping[str, Statistics], second: Mapping[str, Statistics]) ->
 
 def _observe(session: Session, axes: Mapping[str, int | None], samples: Sequence[Sample]) -> dict[str, Statistics]:
     def one(sample: Sample) -> dict[str, Statistics]:
-        return {name: Statistics.of(values, axes[name]) for name, values in session.run(sample.feed).items()}
+        return {name: Statistics.of(values, axes[name]) for name, values in session.run(sample.load()).items()}
 
     return reduce(merged, pmap(one, samples, CALIBRATING))

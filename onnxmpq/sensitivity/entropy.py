@@ -52,7 +52,7 @@ def _histograms(model: Model, peaks: Mapping[str, float], samples: Sequence[Samp
     session = Session(cut(model, peaks))
 
     def count(sample: Sample) -> dict[str, Array]:
-        values = session.run(sample.feed)  # zeros are exact in any range, so they have no say
+        values = session.run(sample.load())  # zeros are exact in any range, so they have no say
         return {name: np.histogram(np.abs(x[x != 0]), BINS, (0, peaks[name]))[0] for name, x in values.items()}
 
     totals = {name: np.zeros(BINS, np.int64) for name in peaks}

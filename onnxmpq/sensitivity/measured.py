@@ -50,7 +50,7 @@ def price_by_measuring(
         before = Session(cut(model, border)) if border else None
 
         def run(index: int) -> list[Tally]:
-            feed, reference = samples[index].feed, references[index].feed
+            feed, reference = samples[index].load(), references[index].load()
             values = feed | (before.run(feed) if before else {})
             return [metric.compare(reference, reference | after.run(values | change(values))) for change in changes]
 

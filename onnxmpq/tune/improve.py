@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -62,7 +62,7 @@ class Improvement:
                 continue
             (without, with_), accepted = proposal.errors, False
             if proposal.is_sound and (with_ < without if proposal.adds else without < with_):
-                verdict = self.search.verdict_on(proposal.rival)
+                verdict = replace(self.search.verdict_on(proposal.rival), out_of_reach=self.verdict.out_of_reach)
                 if accepted := verdict.can_replace(self.verdict):
                     self.verdict, self.recipe = verdict, self.recipe.model_copy(update=proposal.recipe)
             seconds = spent.get(technique, time.perf_counter() - start)

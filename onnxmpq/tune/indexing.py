@@ -1,6 +1,7 @@
 """QuIDE's index, for a model and its measured quality."""
 
 from onnxmpq.metrics import Quality
+from onnxmpq.metrics.losses import Divergence
 from onnxmpq.prepare.given import ModelAndData
 from onnxmpq.search.index import Index
 
@@ -13,6 +14,6 @@ def performance_of(quality: Quality) -> float:
 
 def index_for(given: ModelAndData, delta: float, quality: Quality | None = None) -> Index:
     metric = given.metric
-    chance = 1 / given.tuning[0].expected.feed[metric.outputs[0].name].shape[-1] if metric.has_scores else 0.0
+    chance = 1 / given.seen[loss.output].shape[loss.axis or 0] if isinstance(loss := metric.loss, Divergence) else 0.0
     baseline = quality.float_accuracy / 100 if quality and quality.float_accuracy is not None else 1.0
     return Index(given.package.bytes, max(chance, baseline - delta))

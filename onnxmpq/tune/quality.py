@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxmpq.deadline import Deadline
-from onnxmpq.goals import SLOWER, Check, worst
+from onnxmpq.goals import DROP, SLOWER, Check, worst
 from onnxmpq.metrics import Metric, Quality
+from onnxmpq.metrics.intervals import bound
 from onnxmpq.quantities import tie_of
 from onnxmpq.tune.budgets import ROUNDS, BudgetSearch, Candidate
 from onnxmpq.tune.evaluator import Built
@@ -22,6 +23,7 @@ RETREAT = 0.9  # × a price that failed, while none has passed
 MAX_SHRINK = 0.25  # × the aim, after a miss on validation, which one sample may have caused
 WIDENING = 2.5  # × the aim, while the user's own metric has that much room
 ERROR_ALLOWANCE = 1.5  # × the least error, where the budgets rule out the default goal
+LEAST_CAREFUL_PRICE = 0.05  # × the first guess; for KL, 0.001 a point: a third of what int8 costs an ImageNet model
 WIDE_AIM, WIDE_FLOOR = AIM / 2, 1.05  # wide weights are priced roughly; and the last 5% of error would widen them all
 
 Checker = Callable[[Quality], list[Check]]
@@ -82,7 +84,7 @@ class QualitySearch:
             floor = self.budgets.floors()[quantity]
             return Verdict(floor, self.budgets.checks(floor), out_of_reach=quantity)
         if self.goals.minimize != "error" and (found := self._verified()):
-            return self.verdict_on(found)
+            return self.verdict_on(self._with_room(found))
         if not (best := self._least_error()):
             return self.verdict_on(self.budgets.closest())
         if self.goals.minimize != "error" and self._may_relax and self.verdict_on(best).relaxed:
@@ -133,6 +135,21 @@ class QualitySearch:
                 aim = (min(aim, self._excess(found)) or aim) * shrink
                 self._ceiling, price = found.price, found.price * shrink
         return passed
+
+    def _with_room(self, found: Candidate) -> Candidate:
+        """For a drop that can only be counted. A few samples may show none by chance, however coarse the file.
+
+        A drop grows with the noise's amplitude, and a price with its power. So the price is cut by the square of how far
+        the drop may be over its limit.
+        """
+        for check in self._validation_checks(found):
+            if check.name.startswith(DROP) and check.limit and check.bound is None and check.upper:
+                most = bound(0, check.upper - max(check.value, 0), 1) + max(check.value, 0)
+                least = LEAST_CAREFUL_PRICE * self.goals.first_guess(self.metric)
+                if (price := max(found.price * (check.limit / max(most, check.limit)) ** 2, least)) < found.price:
+                    safer = self.budgets.best(self.goals.minimize, {"error": price}) or self._least_error()
+                    return safer if safer and worst(self._validation_checks(safer)) <= 1 else found
+        return found
 
     def _reach(self, checks: Checker, price: float, aim: float, best: Candidate | None = None) -> Candidate | None:
         """The best candidate whose checks stay within `aim` on the tuning samples, by the secant method."""

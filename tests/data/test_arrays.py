@@ -17,7 +17,7 @@ def read(data, inputs):
 
 
 def stacked(data, tmp_path, inputs=ONE):
-    return np.concatenate([sample.feed["x"] for sample in read(data, inputs)])
+    return np.concatenate([sample.load()["x"] for sample in read(data, inputs)])
 
 
 def saved(path, writer, *arrays, **named):
@@ -62,7 +62,7 @@ def test_every_form_gives_the_same_samples(tmp_path, make):
 
 def test_a_fixed_batch_takes_that_many_rows(tmp_path):
     samples = read(X, [Input("x", np.dtype(np.float32), (3, 3))])
-    assert [sample.feed["x"].tolist() for sample in samples] == [X[:3].tolist(), X[3:6].tolist()]
+    assert [sample.load()["x"].tolist() for sample in samples] == [X[:3].tolist(), X[3:6].tolist()]
 
 
 @pytest.mark.parametrize(

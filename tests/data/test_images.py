@@ -50,7 +50,7 @@ def test_a_photo_reads_as_a_viewer_shows_it_among_strays(tmp_path, save):
     for stray in "._photo.png", "Thumbs.db", "notes.txt", ".DS_Store":
         (tmp_path / stray).write_text("stray")
     (sample,) = read(tmp_path)
-    np.testing.assert_array_equal(sample.feed["x"], want[None])
+    np.testing.assert_array_equal(sample.load()["x"], want[None])
 
 
 def test_the_imagenet_preset_takes_the_middle_and_normalises(tmp_path):
@@ -59,7 +59,7 @@ def test_the_imagenet_preset_takes_the_middle_and_normalises(tmp_path):
     Image.fromarray(photo).save(tmp_path / "a.png")
     (sample,) = read(tmp_path, "imagenet", [image_input(1, 3, 56, 56)])
     want = np.array([(1 - 0.485) / 0.229, -0.456 / 0.224, (0.2 - 0.406) / 0.225])
-    np.testing.assert_allclose(sample.feed["x"], np.broadcast_to(want[:, None, None], (1, 3, 56, 56)), atol=1e-5)
+    np.testing.assert_allclose(sample.load()["x"], np.broadcast_to(want[:, None, None], (1, 3, 56, 56)), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_the_config_beside_the_model_sets_the_size_and_the_values(tmp_path, conf
     (photos := tmp_path / "photos").mkdir()
     Image.new("RGB", (80, 40), "white").save(photos / "a.png")
     inputs = [image_input(None, 3, None, None), Input("pixel_mask", np.dtype(np.int64), (None, None, None))]
-    feed = read(photos, None, inputs, model=tmp_path / "onnx" / "model.onnx")[0].feed
+    feed = read(photos, None, inputs, model=tmp_path / "onnx" / "model.onnx")[0].load()
     np.testing.assert_allclose(feed["x"], np.full((1, 3, *size), 2), atol=1e-5)
     np.testing.assert_array_equal(feed["pixel_mask"], np.ones((1, *size)))
 
@@ -88,10 +88,10 @@ def test_what_cannot_be_guessed_or_read_is_named(tmp_path):
     with pytest.raises(InputError, match="Give --preprocess: one of imagenet"):
         read(tmp_path, None)
     with pytest.raises(InputError, match="uint8 cannot hold"):
-        read(tmp_path, "unit", [image_input(1, 8, 8, 3, dtype=np.uint8)])[0].feed  # noqa: B018
+        read(tmp_path, "unit", [image_input(1, 8, 8, 3, dtype=np.uint8)])[0].load()
     (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:90])
     with pytest.raises(InputError, match=r"a\.png cannot be read as an image"):
-        read(tmp_path)[0].feed  # noqa: B018
+        read(tmp_path)[0].load()
 
 
 def colours(folder, names):
@@ -107,7 +107,7 @@ def classifier(feed):
 
 
 def right(samples):
-    return [sample.labels[0] == classifier(sample.feed)["scores"].argmax() for sample in samples]
+    return [sample.labels[0] == classifier(sample.load())["scores"].argmax() for sample in samples]
 
 
 @pytest.mark.parametrize("names", [("0", "1", "2"), ("apple", "leaf", "sky"), ("Rose", "grass", "deep_sea")])

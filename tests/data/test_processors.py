@@ -71,7 +71,7 @@ def feeds(photos, folder, config, batch=None, side=None):
         Input("pixel_mask", np.dtype(np.int64), (batch, None, None)),
     ]
     samples = Dataset(photos).read(inputs, folder / "model.onnx", dict, 99, 0).samples
-    return [sample.feed for sample in sorted(samples, key=lambda sample: sample.index)]
+    return [sample.load() for sample in sorted(samples, key=lambda sample: sample.index)]
 
 
 def assert_same(found, photos, folder, transformers, batch=1):

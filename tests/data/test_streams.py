@@ -24,7 +24,7 @@ def counting(count=None):
 
 
 def numbers(reading):
-    assert all(x.feed["x"][0, 0] == x.index and x.name == f"row {x.index}" for x in reading.samples)
+    assert all(x.load()["x"][0, 0] == x.index and x.name == f"row {x.index}" for x in reading.samples)
     return [x.index for x in reading.samples]
 
 
@@ -61,7 +61,7 @@ def test_an_endless_iterable_is_read_so_far_and_the_notes_say_so(monkeypatch, li
 def test_labels_stay_with_their_rows(container):
     batches = np.split(np.arange(1200).repeat(2).reshape(-1, 2), np.cumsum([1, 2, 3] * 200)[:-1])
     samples = read(container(batches), np.arange(1200)).samples
-    assert all(np.array_equal(x.labels, x.feed["x"][:, 0]) for x in samples)
+    assert all(np.array_equal(x.labels, x.load()["x"][:, 0]) for x in samples)
     assert (len(samples), max(x.index for x in samples) > 500) == (100, True)
 
 
@@ -79,4 +79,4 @@ def test_a_list_with_too_few_labels_is_refused():
 def test_a_folders_samples_are_named_after_their_files(tmp_path):
     for number in range(4):
         np.save(tmp_path / f"take {number}.npy", np.full((1, 2), number))
-    assert all(x.name == f"take {x.feed['x'][0, 0]:g}.npy" for x in read(tmp_path).samples)
+    assert all(x.name == f"take {x.load()['x'][0, 0]:g}.npy" for x in read(tmp_path).samples)

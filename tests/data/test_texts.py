@@ -27,7 +27,7 @@ def tokenizer(tmp_path):
 def feeds(data, tokenizer, length=None, names=("input_ids", "attention_mask")):
     inputs = [Input(name, np.dtype(np.int64), (None, length)) for name in names]
     samples = Dataset(data, tokenizer=tokenizer).read(inputs, None, dict, 99, 0).samples
-    return [sample.feed for sample in sorted(samples, key=lambda sample: sample.index)]
+    return [sample.load() for sample in sorted(samples, key=lambda sample: sample.index)]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_the_cache_holds_what_the_model_made_of_the_earlier_tokens(tokenizer, le
         return dict(zip(["logits", "present_0_key"], session.run(None, feed), strict=True))
 
     for sample in dataset.read([Input.of(x) for x in model.graph.input], None, outputs, 9, 0).samples:
-        count, feed = cached[sample.index], sample.feed
+        count, feed = cached[sample.index], sample.load()
         np.testing.assert_allclose(feed["past_key_values_0_key"][0], table[1 : count + 1] @ wk, atol=1e-5)
         assert (feed["position_ids"][0] + 1).tolist() == feed["input_ids"][0].tolist() == list(range(count + 1, 9))
 

@@ -67,9 +67,10 @@ def test_a_quality_goal_is_spent_on_size():
 
 
 def test_a_goal_beyond_8_bits_widens_the_layers_that_need_it():
-    result = quantize(mlp(), max_error=1e-7)
-    assert kl(mlp(), result) < 2e-7
-    assert max(layer.weight_bits for layer in result.report.layers) == 32
+    for goal, widest in (2e-6, 12), (1e-10, 32):
+        result = quantize(mlp(), max_error=goal, task="tensor")
+        assert 10 ** (-sqnr_db(*outputs(mlp(), result)) / 10) < goal
+        assert max(layer.weight_bits for layer in result.report.layers) == widest
 
 
 @pytest.mark.parametrize("search", ["ilp", "evoq", "haq"])

@@ -38,7 +38,8 @@ def detector(apart=False):
     """The best 8 of 256 boxes, each a row of corners, score and class."""
     cells = np.stack(np.meshgrid(np.arange(16), np.arange(16)), -1).reshape(256, 2)
     anchors = np.c_[cells - 2, cells + 2, np.zeros(256), np.arange(256) % 2].astype(np.float32)
-    tail = """r = Reshape (s, flat) t = Transpose <perm = [0, 2, 1]> (r) p = Sigmoid (t)
+    tail = """r = Reshape (s, flat) t = Transpose <perm = [0, 2, 1]> (r)
+        p = Sigmoid (t)
         m = Mul (p, used) rows = Add (m, anchors)
         scores = Gather <axis = 2> (rows, four) best, places = TopK <axis = 1> (scores, eight) all = Tile (places, six)
         y = GatherElements <axis = 1> (rows, all)"""
