@@ -8,7 +8,7 @@ from typing import Self
 
 from onnxmpq.errors import InputError
 from onnxmpq.metrics import Metric, Quality
-from onnxmpq.metrics.intervals import MAX_DROP_CARE, Interval, bound
+from onnxmpq.metrics.intervals import MAX_DROP_CARE, bound
 from onnxmpq.metrics.tasks import DEFAULT_KL, DEFAULT_NOISE, TASKS
 from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
@@ -147,11 +147,12 @@ class Goals:
         """The user's quality goals or, without any, the default goal. `look` is 1 more than the files that failed."""
         checks, rule = [], TASKS[metric.task]
 
-        def bounded(name: str, value: float, limit: float, interval: Interval) -> Check:
-            return Check(name, value, limit, interval[1], bound(value, interval[1], look))
+        def of_error(name: str, limit: float) -> Check:
+            upper = quality.error_interval[1]
+            return Check(name, quality.error, limit, upper, bound(quality.expected_error, upper, look))
 
         if self.max_error is not None:
-            checks.append(bounded(ERROR, quality.error, self.max_error, quality.error_interval))
+            checks.append(of_error(ERROR, self.max_error))
         if self.max_drop is not None and self.by_own_metric and not quality.own:  # only validation knows that metric
             checks.append(Check(ERROR, quality.guide, rule.default_error))
         elif self.max_drop is not None:
@@ -167,9 +168,10 @@ class Goals:
         if self.has_quality_goal:
             return checks + self.collapse_checks(quality)
         if metric.outputs:
-            checks.append(bounded("noise/signal", quality.noise_ratio, DEFAULT_NOISE, quality.noise_interval))
+            noise, upper = quality.noise_ratio, quality.noise_interval[1]
+            checks.append(Check("noise/signal", noise, DEFAULT_NOISE, upper, bound(noise, upper, look)))
         if metric.loss and rule.bounds_error:
-            checks.append(bounded(rule.error_name, quality.error, rule.default_error, quality.error_interval))
+            checks.append(of_error(rule.error_name, rule.default_error))
         if metric.measure and metric.measure.default_change and quality.agreement is not None:
             checks.append(Check(CHANGED, 100 - quality.agreement, metric.measure.default_change))
         if metric.discrete:

@@ -55,3 +55,18 @@ def expected_drop(
         for x, scale in zip((counted[0], *counted[1]), (1, 1 / factor, factor), strict=True)
     )
     return value, (min(low, value), max(high, value))
+
+
+def border_divergence(margins: Sequence[Margins], rows: float) -> tuple[float, float]:
+    """The mean KL that narrow margins will bring on fresh data, and the upper end of its interval.
+
+    A confident model's KL comes from the few answers near a border, and a few samples may have none. So the narrowest
+    margins are taken as evenly spread from 0 to w. Noise δ costs ½·p(1 − p)·δ², whose mean is then ¼·tanh(w/2)·δ²/w.
+    """
+    widths, losses, _ = (np.concatenate(part) for part in zip(*margins, strict=True))
+    narrow = np.argsort(widths)[: math.ceil(NARROW * math.sqrt(len(widths)))]
+    if not len(narrow) or not np.isfinite(losses).all():
+        return 0.0, 0.0
+    widest, power = float(widths[narrow].max()) + 1e-9, float(np.square(losses[narrow], dtype=float).mean())
+    divergence = len(narrow) / rows * math.tanh(widest / 2) / widest * power / 4
+    return divergence, divergence * math.exp(min(margin(math.sqrt(3 / len(narrow)), len(margins)), 700))  # χ² and count

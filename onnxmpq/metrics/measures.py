@@ -60,7 +60,7 @@ class Measure(ABC):
         agreement = self.score(agreed) if labelled else score
         drop, step = float_score - score, self.step(before)
         counted = drop, self.interval(before, after, groups, labelled, step)
-        expected: tuple[float, Interval] | tuple[None, None] = (None, None) if step else counted
+        expected: tuple[float | None, Interval | None] = (None, None) if step else counted
         if margins := [x.margins for x in marks if x.margins]:
             expected = expected_drop(margins, groups, (100 - agreement) / step, step, counted)
         classes = [x.classes for x in marks if x.classes is not None]

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxmpq.formats import Array, Feed
 from onnxmpq.metrics.distances import TINY, aligned, mismatch, signs
+from onnxmpq.metrics.flips import border_divergence
 from onnxmpq.metrics.guard import Guard
 from onnxmpq.metrics.intervals import of_drop, of_error, pooled
 from onnxmpq.metrics.losses import Distance, Divergence, Loss
@@ -80,14 +81,18 @@ class Metric:
             by_group, noises, changes = pooled(errors, rows, ids), _worst(ratios), _worst(differing)
             changed, mismatches = min(float(changes.mean()), 1), of_drop(*pooled(changes, rows, ids), may_gain=False)
             points = Points(100 * changed, mismatches, None, None)
+            error, (low, high) = _bounded(np.average(errors, weights=rows)), of_error(*by_group)
+            margins = [t.marks.margins for t in all_ if t.marks and t.marks.margins and self.has_scores]
+            at_borders, most = border_divergence(margins, float(rows.sum())) if margins else (0, 0)
             return Quality(
-                error=_bounded(np.average(errors, weights=rows)),
+                error=error,
+                expected_error=max(error, at_borders),
                 standard_error=_bounded(by_group[0].std() / np.sqrt(len(places))),
                 guide=_bounded(np.average(guides, weights=rows)),
                 noise_ratio=_bounded(noises.mean()),
                 discrete_mismatch=changed,
                 samples=len(places),
-                error_interval=of_error(*by_group),
+                error_interval=(low, max(high, most)),
                 noise_interval=of_error(*pooled(noises, evenly, ids)),
                 mismatch_interval=mismatches,
                 points=self.measure.total([t.marks for t in all_ if t.marks], ids) if self.measure else points,

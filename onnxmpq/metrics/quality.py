@@ -65,6 +65,7 @@ class OwnScore:
 @dataclass(frozen=True)
 class Quality:
     error: float  # the task's
+    expected_error: float  # on fresh data; more, if the samples happen to lie far from every border between classes
     standard_error: float
     guide: float  # the error as the prices see it; a steadier way to rank candidates
     noise_ratio: float  # of the worst part of any float output

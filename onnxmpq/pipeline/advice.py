@@ -71,9 +71,10 @@ def _needs(search: QualitySearch, verdict: Verdict) -> Mapping[str, float]:
     for check in verdict.missed * is_within_budgets:
         if check.name.startswith(DROP):
             needs["drop"] = check.most
-        else:
+        else:  # the limit on the variation that is lost grows with the error that is allowed
             quality = search.evaluator.validation_quality(candidate.built)
-            needs[ERROR] = check.most if check.name == ERROR else bound(quality.error, quality.error_interval[1], 1)
+            own = check.most if check.name == ERROR else bound(quality.expected_error, quality.error_interval[1], 1)
+            needs[ERROR] = max(needs.get(ERROR, 0), own, (search.goals.max_error or 0) * check.excess)
     margins = {"latency_ms": TIMING_MARGIN if search.evaluator.backend.is_timed else 1}
     return {name: value * margins.get(name, 1) for name, value in needs.items() if 0 < value < math.inf}
 

@@ -139,8 +139,8 @@ class QualitySearch:
     def _with_room(self, found: Candidate) -> Candidate:
         """For a drop that can only be counted. A few samples may show none by chance, however coarse the file.
 
-        A drop grows with the noise's amplitude, and a price with its power. So the price is cut by the square of how far
-        the drop may be over its limit.
+        A drop grows with the noise's amplitude, and a price with its power. So the price is cut by the square of how
+        far the drop may be over its limit.
         """
         for check in self._validation_checks(found):
             if check.name.startswith(DROP) and check.limit and check.bound is None and check.upper:

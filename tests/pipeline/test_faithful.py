@@ -18,7 +18,7 @@ TWO_NORMS = """g (float[n, 4, 6, 6] x) => (float[n, 8, 6, 6] y) {
 
 
 def test_a_sound_model_is_normalised_whole(given_of):
-    assert given_of(cnn(), 16).notes == []
+    assert given_of(cnn(), 16, task="classify").notes == []
 
 
 def test_only_the_node_that_a_pass_gets_wrong_is_left_as_it_was(given_of, monkeypatch):

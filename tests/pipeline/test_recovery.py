@@ -45,7 +45,7 @@ def test_mixed_precision_rescues_a_layer_whose_input_no_range_suits():
     model, gain = chain(), np.where(np.arange(32) == 0, 3000, 1).astype(np.float32)
     model.graph.initializer[2].raw_data = (normal(32, 64) / 6 / gain[:, None]).astype(np.float32).tobytes()
     result = onnxmpq.quantize(
-        model, normal(128, 32) * gain, target="nvidia-t4", effort="fast", max_error=0.002, task="tensor"
+        model, normal(512, 32) * gain, target="nvidia-t4", effort="fast", max_error=0.002, task="tensor"
     )
     assert result.report.attempts[0].error > 0.1 > 0.002 > noise_ratio(model, result, normal(99, 32, seed=1) * gain)
     assert [layer.format in ("fp16", "float") for layer in result.report.layers] == [True, False]
@@ -96,9 +96,10 @@ def test_the_most_effort_runs_both_dear_steps_and_replays(coarse):
 @pytest.mark.parametrize("step", ["adaround", "training"])
 def test_a_dear_step_is_taken_only_when_the_goal_needs_it(coarse, step):
     model, data, options, best = coarse
-    trained = best.report.quantized.error
-    without = onnxmpq.quantize(model, data, **options, max_error=1, minimize="error").report.quantized.error
-    goal = 0.99 * without if step == "adaround" else 1.001 * trained
+    trained = best.report.checks[0].bound
+    without = onnxmpq.quantize(model, data, **options, max_error=1, minimize="error").report.checks[0].bound
+    gain = steps(best)["training"].error_before / steps(best)["training"].error_after
+    goal = 0.99 * without if step == "adaround" else trained * gain**0.9  # each failed look raises the bound
     result = onnxmpq.quantize(model, data, **options, max_error=goal, minimize="error")
     assert (result.met, tried(result)[-1], step in steps(result)) == (True, step, True)
     assert noise_ratio(model, result, normal(999, 32, seed=3)) < 1.15 * goal
