@@ -6,6 +6,7 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
+from onnxmpq.goals import VARIATION
 from onnxmpq.metrics import ERROR_NAMES, MEASURE_NAMES
 from onnxmpq.quantities import QUANTITIES
 from onnxmpq.report import samples
@@ -133,6 +134,8 @@ def miss(report: Report) -> str:
             sentences.append(f"A search met the other checks too with {option}.")
     if not options:
         sentences.append("No looser budget or goal that was tried is met. Allow more formats, or give more samples.")
+    if any(check.name == VARIATION for check in missed):
+        sentences.append("If the outputs are scores or embeddings, saying so with --task lifts the limit on variation.")
     return plain(" ".join(sentences))
 
 

@@ -104,6 +104,13 @@ def test_regressed_values_survive_whatever_they_are_taken_for(width, offset, gai
     assert r2_score(*both(model, quantize(model, minimize="size", **goal))) > 0.95
 
 
+def test_a_miss_that_only_a_guess_causes_names_the_option_that_ends_it():
+    model, options = dense(2, offset=5, gain=0.05), {"bits": [2], "max_error": 0.01}
+    with pytest.raises(InputError, match="saying so with --task"):
+        quantize(model, **options).model  # noqa: B018
+    assert quantize(model, task="classify", **options).met
+
+
 @pytest.mark.parametrize("task", [None, "multi-label"])
 def test_label_decisions_survive_a_goal_on_the_drop(task):
     model = dense(20, offset=[12] + [-1] * 19)
