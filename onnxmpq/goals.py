@@ -8,7 +8,7 @@ from typing import Self
 
 from onnxmpq.errors import InputError
 from onnxmpq.metrics import Metric, Quality
-from onnxmpq.metrics.intervals import MAX_DROP_CARE, bound
+from onnxmpq.metrics.intervals import DROP_CARE, bound
 from onnxmpq.metrics.tasks import DEFAULT_KL, DEFAULT_NOISE, TASKS
 from onnxmpq.quantities import ERROR, QUANTITIES, is_of_files
 
@@ -159,7 +159,7 @@ class Goals:
             name, points, most = f"{DROP} {quality.own.name if quality.own else 'points'}", quality.points, None
             # A drop of 0 can only be asked of the samples at hand.
             if self.max_drop and not quality.own and points.expected_drop is not None and points.expected_interval:
-                most = bound(points.expected_drop, points.expected_interval[1], look, MAX_DROP_CARE)
+                most = bound(points.expected_drop, points.expected_interval[1], look, DROP_CARE)
             checks.append(Check(name, quality.drop, self.max_drop, quality.drop_interval[1], most))
         if quality.guard and not self.by_own_metric:
             allowed = self.max_error if self.max_error is not None else rule.default_error * (self.max_drop or 1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,16 @@ from onnxmpq.formats import Array
 
 Interval = tuple[float, float]
 
-RISK = 0.15  # on one set of samples. A file must pass on two, and a search stops short of its limit besides
-MAX_CARE, MAX_DROP_CARE = (
-    8,
-    3,
-)  # × the value; either costs 1.5 bits a weight, and a handful of samples would ask for all
+
+class Care(NamedTuple):
+    """How far above a value its bound is put."""
+
+    risk: float  # on one set of samples. A file must pass on two, and a search stops short of its limit besides
+    most: float  # × the value, since a handful of samples would ask for every bit
+
+
+# A drop rests on the samples' few narrow margins, which both sets can lack, and is then counted in whole answers.
+ERROR_CARE, DROP_CARE = Care(0.15, 8), Care(0.05, 4)
 FOLDS = 16
 UNSEEN = 2  # changed answers that the samples may have been spared by chance
 
@@ -31,15 +37,15 @@ def margin(standard_error: float, count: int) -> float:
     return _student(count - 1) * standard_error if count > 1 else math.inf
 
 
-def bound(value: float, upper: float, look: int, most: float = MAX_CARE) -> float:
-    """What the true value is below, but for a chance of `RISK`; given the `upper` end of its 95% interval.
+def bound(value: float, upper: float, look: int, care: Care = ERROR_CARE) -> float:
+    """What the true value is below, but for the risk that `care` allows; given the `upper` end of its 95% interval.
 
     A search that tries file after file on the same samples stops at a lucky one, so each later `look` gets less risk.
     """
-    reach = NormalDist().inv_cdf(1 - RISK / look) / NormalDist().inv_cdf(0.975)
+    reach = NormalDist().inv_cdf(1 - care.risk / look) / NormalDist().inv_cdf(0.975)
     if not 0 < value < math.inf:
         return value + reach * (upper - value) if math.isfinite(upper) else upper
-    return value * min((upper / value) ** reach, most)
+    return value * min((upper / value) ** reach, care.most)
 
 
 def of_error(errors: Array, rows: Array) -> Interval:
