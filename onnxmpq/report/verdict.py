@@ -121,6 +121,8 @@ def miss(report: Report) -> str:
     """What stood in the way, and which budget or goal would do."""
     missed = [check for check in report.checks if not check.met]
     sentences = [f"On {report.target}, {' and '.join(map(_shortfall, missed))}."]
+    if all(check.name == VARIATION for check in missed):
+        sentences.append("If the outputs are scores or embeddings, saying so with --task lifts that limit.")
     options = {name: " ".join(suggested(name, value)) for name, value in report.would_do.items()}
     if report.would_do_together:
         sentences.append(f"A search met them all with {' '.join(options.values())}.")
@@ -134,8 +136,6 @@ def miss(report: Report) -> str:
             sentences.append(f"A search met the other checks too with {option}.")
     if not options:
         sentences.append("No looser budget or goal that was tried is met. Allow more formats, or give more samples.")
-    if any(check.name == VARIATION for check in missed):
-        sentences.append("If the outputs are scores or embeddings, saying so with --task lifts the limit on variation.")
     return plain(" ".join(sentences))
 
 
