@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxmpq.formats import Array
-from onnxmpq.metrics.intervals import Interval, margin
+from onnxmpq.metrics.intervals import Interval, margin_factor
 
 KEPT = 32  # of a sample's margins, the narrowest
 NARROW = 1.5  # × √(margins): how many are narrow. Fewer would give a shakier estimate, and more a biased one
@@ -39,17 +39,16 @@ def expected_drop(
     if not len(widths) or not np.isfinite(losses).all():
         return counted
     order = np.argsort(widths)
-    narrow = order[: math.ceil(NARROW * math.sqrt(len(widths)))]  # noise is often largest where margins are narrow
+    narrow = order[: _narrow_count(widths)]  # noise is often largest where margins are narrow
     # The number of margins under each width. The narrow ones are taken as evenly spread from zero.
     ranks = np.arange(len(narrow), len(widths) + 1)
     chances = np.interp(losses[narrow], [0, *widths[order[len(narrow) - 1 :]] + 1e-30], [0, *ranks - 1 / 2]).mean(1)
     if not (expected := float(chances.mean())):
         return (0.0, (0.0, 0.0)) if not flips else counted
     observed = len(np.unique(np.repeat(groups, [len(x.widths) for x in margins])[narrow]))
-    spread = margin(math.sqrt((1 + chances.var() / expected**2) / observed), len(np.unique(groups)))
+    factor = margin_factor(math.sqrt((1 + chances.var() / expected**2) / observed), len(np.unique(groups)))
     estimate = expected * points_per_flip * max(float(harms[narrow].mean()), LEAST_HARM)
     trust = (seen := max(flips, expected)) ** 2 / (seen**2 + COUNTABLE**2)
-    factor = math.exp(min(spread, 700))
     value, low, high = (
         trust * x + (1 - trust) * min(estimate * scale, 100)
         for x, scale in zip((counted[0], *counted[1]), (1, 1 / factor, factor), strict=True)
@@ -64,9 +63,13 @@ def border_divergence(margins: Sequence[Margins], rows: float) -> tuple[float, f
     margins are taken as evenly spread from 0 to w. Noise δ costs ½·p(1 − p)·δ², whose mean is then ¼·tanh(w/2)·δ²/w.
     """
     widths, losses, _ = (np.concatenate(part) for part in zip(*margins, strict=True))
-    narrow = np.argsort(widths)[: math.ceil(NARROW * math.sqrt(len(widths)))]
+    narrow = np.argsort(widths)[: _narrow_count(widths)]
     if not len(narrow) or not np.isfinite(losses).all():
         return 0.0, 0.0
     widest, power = float(widths[narrow].max()) + 1e-9, float(np.square(losses[narrow], dtype=float).mean())
     divergence = len(narrow) / rows * math.tanh(widest / 2) / widest * power / 4
-    return divergence, divergence * math.exp(min(margin(math.sqrt(3 / len(narrow)), len(margins)), 700))  # χ² and count
+    return divergence, divergence * margin_factor(math.sqrt(3 / len(narrow)), len(margins))  # χ² and count
+
+
+def _narrow_count(widths: Array) -> int:
+    return math.ceil(NARROW * math.sqrt(len(widths)))

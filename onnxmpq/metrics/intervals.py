@@ -37,6 +37,11 @@ def margin(standard_error: float, count: int) -> float:
     return _student(count - 1) * standard_error if count > 1 else math.inf
 
 
+def margin_factor(standard_error: float, count: int) -> float:
+    """The `margin` of a value's logarithm, as a finite factor on the value."""
+    return math.exp(min(margin(standard_error, count), 700))
+
+
 def bound(value: float, upper: float, look: int, care: Care = ERROR_CARE) -> float:
     """What the true value is below, but for the risk that `care` allows; given the `upper` end of its 95% interval.
 
@@ -53,7 +58,7 @@ def of_error(errors: Array, rows: Array) -> Interval:
     mean, standard_error = _mean(errors, rows)
     if not 0 < mean < math.inf:
         return (0.0, 0.0) if mean <= 0 else (math.inf, math.inf)
-    factor = math.exp(min(margin(log_spread(mean, standard_error), len(errors)), 700))
+    factor = margin_factor(log_spread(mean, standard_error), len(errors))
     return mean / factor, mean * factor
 
 
@@ -86,7 +91,7 @@ def of_folds(drop: Callable[[Array], float], groups: Array, step: float, may_gai
     if may_gain or value <= 0:
         half = max(margin(standard_error, folds), unseen)
         return value - half * may_gain, value + half
-    factor = math.exp(min(margin(log_spread(value, standard_error), folds), 700))
+    factor = margin_factor(log_spread(value, standard_error), folds)
     return value / factor, min(max(value * factor, value + unseen), value + 100)
 
 
